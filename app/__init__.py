@@ -1,0 +1,1 @@
+"""Harmful-meme moderation."""

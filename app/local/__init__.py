@@ -1,0 +1,1 @@
+"""Apache Kafka and Redis on loopback, for `dev`, `demo` and the tests."""

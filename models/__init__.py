@@ -1,0 +1,1 @@
+"""Bytes to verdict: decoding, OCR, encoders, the gate, MemeTAG, policy and bundles."""

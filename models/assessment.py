@@ -1,0 +1,29 @@
+"""What a bundle makes of a post's content, before any policy is applied."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Probability = Annotated[float, Field(ge=0, le=1)]
+
+
+class GateResult(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    score: Probability = Field(description="The chance that the image is a meme.")
+    distance: float | None = Field(description="Between the picture and its words, in the gate.")
+
+
+class Assessment(BaseModel):
+    """It holds no number that is not finite, so it is always safe to cache and publish."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    text: str = ""
+    unexamined: tuple[str, ...] = ()
+    is_meme: bool | None = None
+    gate: GateResult | None = None
+    scores: dict[str, Probability] = {}
+    risk: Probability | None = None
+    labels: dict[str, str] = {}
+    tags: tuple[str, ...] = ()

@@ -1,0 +1,47 @@
+"""Every error that memetag raises on purpose.
+
+MemetagError
+├── BadPost       the post is at fault: it gets an `error` verdict and the rest go on
+└── SetupError    a path, setting, server or file is wrong: the message says how to fix it
+    ├── BundleError
+    └── DataError
+
+Anything else is a fault of memetag's own, and is never blamed on a post.
+"""
+
+from pydantic import ValidationError
+
+
+class MemetagError(Exception):
+    """The message is one line, fit to show to a user as it is."""
+
+
+class BadPost(MemetagError):
+    """`code` is a short, stable name for the cause, safe to use as a metric label."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class SetupError(MemetagError):
+    pass
+
+
+class BundleError(SetupError):
+    pass
+
+
+class DataError(SetupError):
+    pass
+
+
+def first_problem(error: ValidationError) -> str:
+    """One line on what failed validation, without the value, which may be huge or secret."""
+    problem = error.errors()[0]
+    where = ".".join(str(part) for part in problem["loc"])
+    return f"{where}: {problem['msg']}" if where else problem["msg"]

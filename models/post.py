@@ -1,0 +1,58 @@
+"""A post: one image to judge, and what its verdict must carry back."""
+
+import hashlib
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+
+from pydantic import BaseModel, ConfigDict, JsonValue
+
+MAX_IMAGE_BYTES = 20 * 2**20
+MAX_TEXT_CHARS = 20_000
+
+
+class Source(BaseModel):
+    """Where a post stood in Kafka."""
+
+    model_config = ConfigDict(frozen=True)
+
+    topic: str
+    partition: int
+    offset: int
+
+    def __str__(self) -> str:
+        return f"{self.topic}:{self.partition}:{self.offset}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Content:
+    """All that the models see of a post. Blank `overlay_text` means absent."""
+
+    image: bytes = field(repr=False)
+    overlay_text: str | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "overlay_text", (self.overlay_text or "").strip() or None)
+
+    @cached_property
+    def sha256(self) -> str:
+        return hashlib.sha256(self.image).hexdigest()
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for two posts exactly when the models would see the same thing."""
+        if self.overlay_text is None:
+            return self.sha256
+        words = self.overlay_text.encode(errors="surrogatepass")
+        return f"{self.sha256}-{hashlib.sha256(words).hexdigest()}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Envelope:
+    """The parts of a post that are copied to its verdict and never judged."""
+
+    id: str
+    post_id: str | None = None
+    metadata: dict[str, JsonValue] = field(default_factory=dict)
+    posted_at: datetime | None = None
+    source: Source | None = None

@@ -1,0 +1,48 @@
+"""Settings of the models. Each field is a CLI flag and a MEMETAG_* variable."""
+
+from pathlib import Path
+from typing import Literal
+
+from platformdirs import user_cache_path
+from pydantic import Field
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+ENV_PREFIX = "MEMETAG_"
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix=ENV_PREFIX, env_ignore_empty=True, frozen=True)
+
+
+class CacheSettings(Settings):
+    cache_dir: Path = Field(
+        default_factory=lambda: user_cache_path("memetag"),
+        description="Where converted models, stored features and local servers are kept.",
+    )
+
+
+class RuntimeSettings(CacheSettings):
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        default="auto", description="auto is CUDA where there is a card, and the CPU otherwise."
+    )
+    threads: int | None = Field(
+        default=None, ge=1, description="Images worked on at once. By default, one for each core."
+    )
+
+
+class ModelSettings(RuntimeSettings):
+    model: Path | None = Field(
+        default=None, description="A bundle's folder. By default, the bundle that ships."
+    )
+    review_threshold: float | None = Field(
+        default=None,
+        ge=0,
+        le=1,
+        description="Send to review from this score up. By default, the bundle's thresholds.",
+    )
+    block_threshold: float | None = Field(
+        default=None,
+        ge=0,
+        le=1,
+        description="Block from this score up. By default, the model never blocks.",
+    )

@@ -1,0 +1,1 @@
+"""The Kafka worker: wire formats, batching and commits, the Redis cache, metrics."""
