@@ -7,8 +7,15 @@ from functools import cached_property
 
 from pydantic import BaseModel, ConfigDict, JsonValue
 
+from memetag.models.errors import BadPost
+
 MAX_IMAGE_BYTES = 20 * 2**20
 MAX_TEXT_CHARS = 20_000
+
+
+def check_size(image_bytes: int) -> None:
+    if image_bytes > MAX_IMAGE_BYTES:
+        raise BadPost("too_large", f"The image is over the limit of {MAX_IMAGE_BYTES >> 20} MB.")
 
 
 class Source(BaseModel):

@@ -1,0 +1,29 @@
+"""The `memetag` command."""
+
+import logging
+import sys
+
+import typer
+
+from memetag.cli import streaming
+from memetag.cli.output import printable, stderr
+from memetag.models.errors import MemetagError
+
+app = typer.Typer(
+    help="Harmful-meme moderation: images in, verdicts out.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+streaming.register(app)
+
+
+def main() -> None:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("memetag").setLevel(logging.INFO)
+    try:
+        app(prog_name="memetag")
+    except MemetagError as error:
+        stderr.print(f"memetag: {printable(str(error))}")
+        sys.exit(2)

@@ -1,0 +1,128 @@
+"""Results on stdout; progress and messages on stderr."""
+
+import csv
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from typing import Self
+
+from rich.console import Console
+
+from memetag.models.verdict import Verdict
+
+stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+_ROW = "{:<8}  {:>4}  {:<4}  {:<6}  {:<24}  {}"
+_EXCERPT = 60
+
+
+class Format(StrEnum):
+    table = "table"
+    jsonl = "jsonl"
+    csv = "csv"
+
+
+class VerdictWriter:
+    """Prints each verdict as it arrives, so a long run holds none in memory."""
+
+    def __init__(self, format: Format) -> None:
+        self._format = format
+        self._started = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        sys.stdout.flush()
+
+    def write(self, verdict: Verdict) -> None:
+        if self._format is Format.jsonl:
+            print(verdict.model_dump_json())
+        elif self._format is Format.csv:
+            cells = _cells(verdict)
+            writer = csv.writer(sys.stdout, lineterminator="\n")
+            if not self._started:
+                writer.writerow(cells)
+            writer.writerow(map(_inert, cells.values()))
+        else:
+            if not self._started:
+                print(_ROW.format("DECISION", "RISK", "MEME", "CACHED", "ID", "TEXT"))
+            print(_row(verdict))
+        self._started = True
+        sys.stdout.flush()
+
+
+def printable(text: str) -> str:
+    """One line that cannot move the cursor, recolour a terminal or reorder what is around it."""
+    return "".join(c if c.isprintable() else " " for c in text)
+
+
+def _row(verdict: Verdict) -> str:
+    text = verdict.text or ""
+    if len(text) > _EXCERPT:
+        text = text[: _EXCERPT - 3] + "..."
+    if verdict.error:
+        text = f"({verdict.error.message})"
+    elif verdict.unexamined:
+        text = f"(unexamined: {', '.join(verdict.unexamined)}) {text}"
+    answer = {True: "yes", False: "no", None: "-"}
+    risk = "-" if verdict.risk is None else f"{verdict.risk:.2f}"
+    row = _ROW.format(
+        verdict.decision, risk, answer[verdict.is_meme], answer[verdict.cached], verdict.id, text
+    )
+    return printable(row).rstrip()
+
+
+def _cells(verdict: Verdict) -> dict[str, object]:
+    return {
+        "id": verdict.id,
+        "decision": verdict.decision,
+        "reasons": " ".join(verdict.reasons),
+        "risk": verdict.risk,
+        "is_meme": verdict.is_meme,
+        **verdict.scores.model_dump(),
+        "labels": " ".join(f"{task}={label}" for task, label in verdict.labels.items()),
+        "tags": ", ".join(verdict.tags),
+        "text": verdict.text,
+        "unexamined": " ".join(verdict.unexamined),
+        "error": verdict.error and verdict.error.message,
+        "sha256": verdict.sha256,
+        "model": verdict.model,
+        "cached": verdict.cached,
+    }
+
+
+def _inert(cell: object) -> object:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    if not isinstance(cell, str):
+        return cell
+    text = printable(cell)
+    return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+@contextmanager
+def progress(description: str, total: int | None) -> Iterator[Callable[..., None]]:
+    """Yields `advance(n=1)`. A bar on a terminal; in a log, a line for each tenth of long work."""
+    from rich.progress import MofNCompleteColumn, Progress
+
+    with Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=stderr,
+        transient=True,
+        # Results print above the bar on a terminal, and must not be drawn into stderr otherwise.
+        redirect_stdout=sys.stdout.isatty(),
+        disable=not stderr.is_terminal,
+    ) as bar:
+        task = bar.add_task(description, total=total)
+        done = 0
+
+        def advance(n: int = 1) -> None:
+            nonlocal done
+            bar.advance(task, n)
+            before, done = done, done + n
+            if bar.disable and total and total >= 200 and done * 10 // total > before * 10 // total:
+                stderr.print(f"{description}: {done}/{total}")
+
+        yield advance
