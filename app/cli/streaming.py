@@ -1,0 +1,263 @@
+"""The commands that speak to Kafka."""
+
+import json
+import signal
+import time
+from collections.abc import Coroutine
+from contextlib import aclosing, suppress
+from datetime import UTC, datetime
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from memetag.cli.options import with_settings
+from memetag.cli.output import Format, VerdictWriter, printable, progress, stderr
+from memetag.models.errors import BadPost, SetupError
+from memetag.models.files import find_images, path_id
+from memetag.models.settings import CacheSettings, ModelSettings
+from memetag.models.verdict import Verdict
+from memetag.stream.records import Trail
+from memetag.stream.settings import KafkaSettings, TopicSettings, WorkerSettings
+
+FormatFlag = Annotated[Format, typer.Option(help="How to print the verdicts.")]
+Base64Flag = Annotated[bool, typer.Option("--base64", help="Post JSON, and not raw bytes.")]
+CodeFlag = Annotated[list[str] | None, typer.Option(help="Only this cause. May be repeated.")]
+IdFlag = Annotated[list[str] | None, typer.Option(help="Only this id. May be repeated.")]
+SinceFlag = Annotated[datetime | None, typer.Option(help="Only those written since then, in UTC.")]
+
+
+def register(app: typer.Typer) -> None:
+    for command in (demo, dev, worker, submit, tail):
+        app.command()(with_settings(command))
+    app.command()(schema)
+    letters = typer.Typer(help="See and replay the posts behind errors.", no_args_is_help=True)
+    letters.command("list")(with_settings(list_dead_letters))
+    letters.command("replay")(with_settings(replay_dead_letters))
+    app.add_typer(letters, name="dead-letters")
+
+
+def demo(
+    paths: Annotated[
+        list[Path] | None, typer.Argument(help="Images or folders. By default, harmless samples.")
+    ] = None,
+    *,
+    repeat: Annotated[
+        int, typer.Option(min=1, help="Post them this many times, to see reposts cached.")
+    ] = 1,
+    base64: Base64Flag = False,
+    format: FormatFlag = Format.table,
+    settings: ModelSettings,
+) -> None:
+    """Put images through a local Kafka, Redis and worker, and print the verdicts."""
+    from memetag.local import demo, stack
+
+    files = _files(paths) if paths else None
+    _interrupt_on_signals()
+    errors = 0
+    with stack.running(settings.cache_dir) as servers, VerdictWriter(format) as writer:
+        named = files or demo.write_samples(servers.folder)
+        with progress("Judging", len(named) * repeat) as advance:
+
+            def show(verdict: Verdict) -> None:
+                nonlocal errors
+                errors += verdict.error is not None
+                writer.write(verdict)
+                advance()
+
+            demo.run(servers, settings, named, show, repeat=repeat, as_json=base64)
+    if errors:
+        raise typer.Exit(1)
+
+
+def dev(
+    *,
+    dir: Annotated[
+        Path | None,
+        typer.Option(
+            envvar="MEMETAG_DIR", help="Keep Kafka's data and the logs here. By default, nowhere."
+        ),
+    ] = None,
+    kafka_port: Annotated[
+        int, typer.Option(envvar="MEMETAG_KAFKA_PORT", min=0, max=65535, help="0 is any free one.")
+    ] = 9092,
+    redis_port: Annotated[
+        int, typer.Option(envvar="MEMETAG_REDIS_PORT", min=0, max=65535, help="0 is any free one.")
+    ] = 6379,
+    cache: CacheSettings,
+    topics: TopicSettings,
+) -> None:
+    """Run Apache Kafka and Redis on loopback, with the topics made, until interrupted."""
+    from memetag.local import stack
+
+    _interrupt_on_signals()
+    with (
+        suppress(KeyboardInterrupt),
+        stack.running(
+            cache.cache_dir, dir, topics=topics, kafka_port=kafka_port, redis_port=redis_port
+        ) as servers,
+    ):
+        print(
+            f"ready --brokers {servers.kafka.address} --redis-url {servers.redis.url}", flush=True
+        )
+        while True:
+            servers.kafka.process.check()
+            servers.redis.process.check()
+            time.sleep(0.5)
+
+
+def worker(settings: WorkerSettings) -> None:
+    """Judge the posts in Kafka. Serves /metrics, /healthz and /readyz."""
+    from memetag.samples import draw_meme
+    from memetag.stream import worker
+
+    worker.run(settings, canary=draw_meme("WHEN THE TESTS PASS", "ON THE FIRST TRY"))
+
+
+def submit(
+    paths: Annotated[list[Path], typer.Argument(help="Images, or folders of them.")],
+    *,
+    base64: Base64Flag = False,
+    settings: KafkaSettings,
+) -> None:
+    """Post image files, each with its path as its id."""
+    from memetag.stream import client
+
+    files, failed = _files(paths), 0
+    with progress("Posting", len(files)) as advance:
+
+        def report(name: str, problem: BadPost | None) -> None:
+            nonlocal failed
+            if problem:
+                failed += 1
+                stderr.print(printable(f"{name}: {problem}"))
+            advance()
+
+        _run(settings, client.submit(settings, files, report, as_json=base64))
+    stderr.print(f"Posted {len(files) - failed} of {len(files)} to {settings.posts_topic}")
+    if failed:
+        raise typer.Exit(1)
+
+
+def tail(
+    *,
+    flagged: Annotated[bool, typer.Option("--flagged", help="Read the flagged topic.")] = False,
+    new: Annotated[bool, typer.Option("--new", help="Leave out earlier verdicts.")] = False,
+    follow: Annotated[bool, typer.Option(help="Wait for more at the topic's end.")] = True,
+    limit: Annotated[int | None, typer.Option(min=1, help="Stop after this many.")] = None,
+    format: FormatFlag = Format.table,
+    settings: KafkaSettings,
+) -> None:
+    """Print verdicts, from the oldest on, until interrupted."""
+    from memetag.stream import client
+
+    topic = settings.flagged_topic if flagged else settings.verdicts_topic
+
+    async def show(writer: VerdictWriter) -> None:
+        shown = 0
+        reading = client.verdicts(settings, topic, from_start=not new, follow=follow)
+        async with aclosing(reading) as verdicts:
+            async for verdict in verdicts:
+                writer.write(verdict)
+                if (shown := shown + 1) == limit:
+                    break
+
+    with suppress(KeyboardInterrupt), VerdictWriter(format) as writer:
+        _run(settings, show(writer))
+
+
+class Kind(StrEnum):
+    post = "post"
+    verdict = "verdict"
+
+
+def schema(kind: Kind) -> None:
+    """Print the JSON Schema of a post or a verdict."""
+    from memetag.stream.wire import JsonPost
+
+    model = JsonPost if kind is Kind.post else Verdict
+    dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+    print(json.dumps(dialect | model.model_json_schema(mode="serialization"), indent=2))
+
+
+def list_dead_letters(
+    *,
+    code: CodeFlag = None,
+    id: IdFlag = None,
+    since: SinceFlag = None,
+    jsonl: Annotated[bool, typer.Option("--jsonl", help="Print a JSON object for each.")] = False,
+    settings: KafkaSettings,
+) -> None:
+    """Print each dead letter's time, cause, place in the posts topic and id."""
+    from memetag.stream import dead_letters
+
+    async def show() -> None:
+        selection = dead_letters.Selection(codes=code or (), ids=id or (), since=_utc(since))
+        async with aclosing(dead_letters.read(settings, selection)) as letters:
+            async for letter in letters:
+                trail, at = letter.trail, letter.record.posted_at
+                row = {
+                    "time": at and at.isoformat(timespec="seconds"),
+                    "code": trail.code,
+                    "source": str(trail.source),
+                    "id": trail.id,
+                    "message": trail.message,
+                }
+                if jsonl:
+                    print(json.dumps(row | {"pointer": bool(trail.pointer)}))
+                else:
+                    print(printable("  ".join(map(str, row.values()))))
+
+    _run(settings, show())
+
+
+def replay_dead_letters(
+    *, code: CodeFlag = None, id: IdFlag = None, since: SinceFlag = None, settings: KafkaSettings
+) -> None:
+    """Have the workers judge dead-lettered posts again. The letters stay where they are."""
+    from memetag.stream import dead_letters
+
+    replayed = failed = 0
+    with progress("Replaying", None) as advance:
+
+        def report(trail: Trail, problem: str | None) -> None:
+            nonlocal replayed, failed
+            if problem:
+                failed += 1
+                stderr.print(printable(f"Cannot replay {trail.id}: {problem}."))
+            else:
+                replayed += 1
+            advance()
+
+        selection = dead_letters.Selection(codes=code or (), ids=id or (), since=_utc(since))
+        _run(settings, dead_letters.replay(settings, selection, report))
+    stderr.print(f"Replayed {replayed} of {replayed + failed} through {settings.retries}")
+    if failed:
+        raise typer.Exit(1)
+
+
+def _files(paths: list[Path]) -> list[tuple[str, Path]]:
+    if not (files := [(path_id(path), path) for path in find_images(paths)]):
+        raise SetupError("There are no images there: give an image or a folder of them.")
+    return files
+
+
+def _utc(moment: datetime | None) -> datetime | None:
+    return moment and moment.replace(tzinfo=UTC)
+
+
+def _run(settings: KafkaSettings, work: Coroutine[None, None, None]) -> None:
+    import asyncio
+
+    from memetag.stream import kafka, logs
+
+    logs.quieten()
+    with kafka.explained(settings):
+        asyncio.run(work)
+
+
+def _interrupt_on_signals() -> None:
+    """So that the servers are stopped in order, and their folder removed."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)

@@ -1,0 +1,314 @@
+"""Faust's Kafka consumer, made unable to lose a post. Every private hook that we use is here.
+
+Stock Faust commits past unfinished records, drops fetched ones in a rebalance, buffers by count
+whatever the size, and never sees the coordinator's errors. Here it keeps the consumer's thread and
+routes records to the agent, while fetching, rebalancing and committing follow a `Ledger`:
+
+    fetch → open a ticket → agent → output acknowledged → finish the ticket → commit the prefix
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import faust
+from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition, errors
+from faust.app import base
+from faust.transport.drivers import aiokafka as driver
+from faust.types import TP, Message, StreamT
+from mode import CrashingSupervisor
+from mode.threads import WorkerThread
+
+from memetag.stream import kafka, metrics
+from memetag.stream.ledger import Ledger, Ticket
+from memetag.stream.records import Record
+from memetag.stream.settings import WorkerSettings
+
+MAX_OPEN_BYTES = 48 * 2**20
+MAX_OPEN_RECORDS = 1024
+MAX_OPEN_RETRIES = 256  # they wait until they are due, and must leave room for new posts
+_FETCH_RECORDS = 128
+_COMMIT_SECONDS = 5
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class Delivery(Message):
+    __slots__ = ("record", "ticket")
+    record: Record
+    ticket: Ticket
+
+
+class App(faust.App):
+    """One agent, which hands each record of the posts and retry topics to `admit`."""
+
+    class BootStrategy(base.BootStrategy):
+        enable_kafka_producer = False  # `Outbox` has its own, with the consumer's credentials
+
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        admit: Callable[[Record, Ticket], Awaitable[None]],
+        drain: Callable[[], Awaitable[None]],
+    ) -> None:
+        super().__init__(
+            settings.group,
+            broker="kafka://unused",  # `_Thread` connects
+            datadir=Path(),
+            loop=asyncio.get_running_loop(),
+            key_serializer="raw",
+            value_serializer="raw",
+            broker_commit_interval=1.0,
+            stream_buffer_maxsize=4 * MAX_OPEN_RECORDS,  # never reached, so Faust never pauses
+            topic_allow_declare=False,
+            topic_disable_leader=True,
+            web_enabled=False,
+        )
+        self.settings = settings
+        self.drain = drain
+        topics = self.topic(settings.posts_topic, settings.retries, acks=False, allow_empty=True)
+
+        @self.agent(topics, name="memetag.posts", supervisor_strategy=CrashingSupervisor)
+        async def posts(stream: StreamT[bytes]) -> None:
+            async for event in stream.events():
+                assert isinstance(event.message, Delivery)
+                await admit(event.message.record, event.message.ticket)
+
+        self.reader = Consumer(
+            self.transport,
+            callback=self.topics.on_message,
+            on_partitions_revoked=self._on_partitions_revoked,
+            on_partitions_assigned=self._on_partitions_assigned,
+            beacon=self.beacon,
+            loop=self.loop,
+        )
+        self.consumer = self.reader
+
+    def _create_directories(self) -> None:
+        """There are no tables to keep, and the working directory may be read-only."""
+
+    async def _wait_for_table_recovery_completed(self) -> bool:
+        return False
+
+    async def run(self) -> None:
+        """Raises if any of Faust's services crashes."""
+        await self.start()
+        self.flow_control.resume()
+        await self.wait_until_stopped()
+        if self.crashed:
+            raise RuntimeError("Faust crashed") from self.crash_reason
+
+    async def close(self) -> None:
+        """Leave the group. Failing that, the other workers wait for our session to run out."""
+        self.reader.ledger.close()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_COMMIT_SECONDS):
+                await self.stop()
+
+
+class _Daemon(WorkerThread):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.daemon = True  # stuck on a dead broker, it must not keep the process alive
+
+
+class _Thread(driver.AIOKafkaConsumerThread):
+    Worker = _Daemon
+    app: App
+
+    def _create_worker_consumer(self, transport: driver.Transport) -> AIOKafkaConsumer:
+        settings = self.app.settings
+        return kafka.new_consumer(
+            settings,
+            group_id=settings.group,
+            auto_offset_reset="none",  # a reset may mean lost posts: see `_recover`
+            session_timeout_ms=int(settings.session_timeout * 1000),
+            heartbeat_interval_ms=1000,
+            rebalance_timeout_ms=int((settings.drain_timeout + 2 * _COMMIT_SECONDS) * 1000),
+            max_poll_interval_ms=3600 * 1000,  # slow is not stuck: the monitor tells them apart
+            metadata_max_age_ms=30_000,
+        )
+
+    async def on_start(self) -> None:
+        await super().on_start()
+        # One response from each broker at a time. Otherwise aiokafka goes on until it holds one
+        # for each partition, and memory grows with partitions times the largest record.
+        self._ensure_consumer()._fetcher._prefetch_backoff = 3600
+
+
+class Consumer(driver.Consumer):
+    app: App
+
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self.ledger = Ledger()
+        self.on_commit: Callable[[], None] = lambda: None
+        self._committing = asyncio.Lock()
+        self._subscribed = asyncio.Event()
+        self._leaving = False
+
+    def _new_consumer_thread(self) -> _Thread:
+        return _Thread(self, loop=self.loop, beacon=self.beacon)
+
+    @property
+    def _kafka(self) -> AIOKafkaConsumer:
+        return self._thread._ensure_consumer()
+
+    async def _on_thread(self, work: Coroutine[Any, Any, T]) -> T:
+        return await asyncio.wrap_future(
+            asyncio.run_coroutine_threadsafe(work, self._thread.thread_loop)
+        )
+
+    # Fetching
+
+    async def subscribe(self, topics: Iterable[str]) -> None:
+        await super().subscribe(topics)
+        self._subscribed.set()
+
+    async def deliver(self) -> None:
+        """Feed the agent, for as long as there is room, until `leave`."""
+        await self._subscribed.wait()
+        while not self._leaving:
+            ledger = self.ledger
+            if ledger.closed:
+                await asyncio.sleep(0.05)
+            elif (
+                ledger.open_bytes >= MAX_OPEN_BYTES
+                or ledger.open_records.total() >= MAX_OPEN_RECORDS
+            ):
+                ledger.changed.clear()
+                await ledger.changed.wait()
+            else:
+                hold = ledger.open_records[self.app.settings.retries] >= MAX_OPEN_RETRIES
+                await self._route(*await self._on_thread(self._fetch(hold_retries=hold)))
+
+    async def _fetch(self, *, hold_retries: bool) -> tuple[Ledger, list[ConsumerRecord]]:
+        """On the consumer's thread. None returns in a rebalance, where the ledger is replaced."""
+        retries = {p for p in self._kafka.assignment() if p.topic == self.app.settings.retries}
+        (self._kafka.pause if hold_retries else self._kafka.resume)(*retries)
+        try:
+            fetched = await self._kafka.getmany(timeout_ms=200, max_records=_FETCH_RECORDS)
+        except errors.NoOffsetForPartitionError as error:
+            await self._kafka.seek_to_beginning(error.args[0])  # a partition newer than the group
+        except errors.OffsetOutOfRangeError as error:
+            await self._recover(*error.args[0].popitem())
+        else:
+            return self.ledger, [record for records in fetched.values() for record in records]
+        return self.ledger, []
+
+    async def _route(self, ledger: Ledger, fetched: list[ConsumerRecord]) -> None:
+        if fetched:
+            await ledger.assigned.wait()
+        for item in fetched:
+            if ledger.closed or self._leaving:
+                return
+            record, partition = kafka.to_record(item), TP(item.topic, item.partition)
+            message = Delivery(
+                *partition,
+                item.offset,
+                item.timestamp / 1000,
+                item.timestamp_type,
+                item.headers,
+                item.key,
+                item.value,
+                checksum=None,
+                tp=partition,
+                generation_id=self.app.consumer_generation_id,
+            )
+            message.record = record
+            message.ticket = ledger.open(partition, item.offset, record.size, record.posted_at)
+            await self.callback(message)
+
+    async def _recover(self, partition: TopicPartition, wanted: int) -> None:
+        """On the consumer's thread. Go on from the oldest record that is left, and say so."""
+        ledger, where = self.ledger, f"{partition.topic}:{partition.partition}"
+        try:
+            await self._kafka.seek_to_beginning(partition)
+            first = await self._kafka.position(partition)
+        except errors.IllegalStateError:
+            return  # it has moved to another worker, which will find the same
+        if first > wanted:
+            metrics.LOST.labels(partition.topic).inc(first - wanted)
+            log.error(
+                "Offsets %d to %d of %s were deleted before they were judged: add workers, or "
+                "raise the topic's retention",
+                *(wanted, first - 1, where),
+            )
+        else:
+            log.error("%s no longer reaches offset %d: reading it from %d", where, wanted, first)
+        # So that the new position is committed, and the range is reported once.
+        self.loop.call_soon_threadsafe(lambda: ledger.finish(ledger.open(partition, first - 1)))
+
+    async def positions(self) -> dict[TopicPartition, int]:
+        """The next offset to fetch, in each assigned partition."""
+
+        async def read() -> dict[TopicPartition, int]:
+            return {p: await self._kafka.position(p) for p in self._kafka.assignment()}
+
+        return await self._on_thread(read())
+
+    # Committing
+
+    async def commit(self, topics: object = None, start_new_transaction: bool = True) -> bool:
+        """Faust calls this on a timer. What fails to commit is tried again on the next call."""
+        async with self._committing:
+            ledger = self.ledger
+            if not (offsets := dict(ledger.uncommitted)):
+                return True
+            try:
+                async with asyncio.timeout(_COMMIT_SECONDS):
+                    await self._on_thread(
+                        self._kafka.commit({TopicPartition(*p): at for p, at in offsets.items()})
+                    )
+            except (TimeoutError, errors.CommitFailedError, errors.IllegalStateError) as error:
+                log.warning("Offsets not committed (%s): posts may repeat", type(error).__name__)
+                return False
+            ledger.committed(offsets)
+            self.on_commit()
+            return True
+
+    async def verify_all_partitions_active(self) -> None:
+        """Faust's check reads state that we do not keep. `Monitor` does its job."""
+
+    # Rebalancing. Faust's own steps serve tables, and clear queues and seek while records flow.
+
+    async def on_partitions_revoked(self, revoked: set[TP]) -> None:
+        await self._settle()
+        # aiokafka now drops what it has fetched, and goes back to the committed offsets.
+        self.ledger = Ledger()
+
+    async def on_partitions_assigned(self, assigned: set[TP], generation_id: int = 0) -> None:
+        await self.app.topics.on_partitions_assigned(assigned)
+        self.ledger.assigned.set()
+        log.info("Ready, with %d partitions", len(assigned))
+
+    async def leave(self) -> bool:
+        """Take no more posts, finish those in hand, and commit. False if the commit failed."""
+        self._leaving = True
+        return await self._settle()
+
+    async def _settle(self) -> bool:
+        self.ledger.close()
+        await self.app.drain()
+        return await self.commit()
+
+
+async def commit_start(settings: WorkerSettings, partitions: list[TopicPartition]) -> None:
+    """Give a new group its starting offsets at once.
+
+    With `latest` and nothing committed, each restart would skip to the end again.
+    """
+    async with kafka.new_consumer(settings, group_id=settings.group) as consumer:
+        new = [p for p in partitions if await consumer.committed(p) is None]
+        offsets = await consumer.beginning_offsets(new)
+        if settings.start == "latest":
+            offsets |= await consumer.end_offsets([p for p in new if p.topic != settings.retries])
+        if offsets:
+            consumer.assign(new)
+            # Refused when the group has members, whose start was settled before they joined.
+            with suppress(errors.CommitFailedError):
+                await consumer.commit(offsets)

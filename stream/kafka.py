@@ -1,0 +1,186 @@
+"""Connections to Kafka, and the topics that memetag needs there."""
+
+import asyncio
+import ssl
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, closing, contextmanager
+from typing import Any
+
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, ConsumerRecord, TopicPartition, errors
+from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.conn import collect_hosts, create_conn
+from aiokafka.helpers import create_ssl_context
+from aiokafka.protocol.metadata import MetadataRequest
+
+from memetag.models.errors import MemetagError, SetupError
+from memetag.models.post import Source
+from memetag.stream import header_names
+from memetag.stream.records import Record, moment
+from memetag.stream.settings import MAX_MESSAGE_BYTES, KafkaSettings
+
+_REQUEST_SECONDS = 30
+_CONNECT_SECONDS = 10
+
+
+def options(settings: KafkaSettings) -> dict[str, Any]:
+    """What every aiokafka client takes."""
+    return {
+        "bootstrap_servers": settings.brokers,
+        "request_timeout_ms": _REQUEST_SECONDS * 1000,
+        **_access(settings),
+    }
+
+
+def _access(settings: KafkaSettings) -> dict[str, Any]:
+    protocol = "SSL" if settings.uses_tls else "PLAINTEXT"
+    password = settings.kafka_password
+    return {
+        "client_id": "memetag",
+        "security_protocol": f"SASL_{protocol}" if password else protocol,
+        "ssl_context": _tls(settings) if settings.uses_tls else None,
+        "sasl_mechanism": settings.kafka_sasl_mechanism,
+        "sasl_plain_username": settings.kafka_username,
+        "sasl_plain_password": password and password.get_secret_value(),
+    }
+
+
+def _tls(settings: KafkaSettings) -> ssl.SSLContext:
+    password = settings.kafka_key_password
+    try:
+        context: ssl.SSLContext = create_ssl_context(
+            cafile=settings.kafka_ca_file,
+            certfile=settings.kafka_cert_file,
+            keyfile=settings.kafka_key_file,
+            password=password.get_secret_value() if password else "",  # None would prompt
+        )
+    except OSError as error:
+        raise SetupError(
+            f"Cannot load Kafka's TLS files ({error}): check that they are PEM, that the key is "
+            "the certificate's, and --kafka-key-password."
+        ) from error
+    return context
+
+
+def new_consumer(settings: KafkaSettings, **more: Any) -> AIOKafkaConsumer:
+    """It commits nothing by itself, and never sees an aborted transaction."""
+    header_names.tolerate()
+    return AIOKafkaConsumer(
+        **options(settings),
+        enable_auto_commit=False,
+        isolation_level="read_committed",
+        fetch_max_bytes=16 * 2**20,
+        max_partition_fetch_bytes=2 * 2**20,  # a larger record still comes, alone
+        **more,
+    )
+
+
+def new_producer(settings: KafkaSettings) -> AIOKafkaProducer:
+    # Not idempotent: aiokafka spends a sequence number on a record that the broker refuses as too
+    # large, and the broker then refuses all that follow it.
+    return AIOKafkaProducer(**options(settings), acks="all", max_request_size=MAX_MESSAGE_BYTES)
+
+
+def to_record(fetched: ConsumerRecord) -> Record:
+    return Record(
+        source=Source(topic=fetched.topic, partition=fetched.partition, offset=fetched.offset),
+        posted_at=moment(fetched.timestamp),
+        key=fetched.key,
+        value=fetched.value,
+        headers=fetched.headers,
+    )
+
+
+@contextmanager
+def explained(settings: KafkaSettings) -> Iterator[None]:
+    """Turns Kafka's errors into one line, and takes ours out of a task group's wrapping."""
+    try:
+        yield
+    except Exception as raised:
+        error = raised
+        while isinstance(error, ExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, MemetagError):
+            raise error from None
+        if not isinstance(error, errors.KafkaError):
+            raise
+        denied = "Authorization" in type(error).__name__
+        fix = "grant the access in its ACLs" if denied else "check the broker and its log"
+        raise SetupError(f"Kafka at {settings.brokers} failed ({error}): {fix}.") from error
+
+
+async def partitions(settings: KafkaSettings, topics: Sequence[str]) -> list[TopicPartition]:
+    """Every partition of the topics. A missing topic is an error, and is never created."""
+    async with _admin(settings) as admin:
+        # Asking for a topic by name would make a broker that auto-creates topics create it.
+        found = {t["topic"]: t["partitions"] for t in await admin.describe_topics()}
+    for topic in topics:
+        if topic not in found:
+            raise SetupError(
+                f"Kafka at {settings.brokers} has no topic {topic} that this client may see: "
+                "create it, or correct the topic's setting."
+            )
+    return [TopicPartition(topic, p["partition"]) for topic in topics for p in found[topic]]
+
+
+async def create_topics(settings: KafkaSettings, topics: Sequence[str]) -> list[str]:
+    """Create those that are missing, as the broker's defaults have it. Returns their names."""
+    holds_posts = (settings.posts_topic, settings.retries, settings.dead_letters_topic)
+    large = {"max.message.bytes": str(MAX_MESSAGE_BYTES)}
+    async with _admin(settings) as admin:
+        missing = sorted(set(topics) - set(await admin.list_topics()))
+        if not missing:
+            return []
+        response = await admin.create_topics(
+            [NewTopic(name, -1, -1, {}, large if name in holds_posts else {}) for name in missing]
+        )
+        for name, code, reason in response.topic_errors:
+            if code and errors.for_code(code) is not errors.TopicAlreadyExistsError:
+                raise SetupError(
+                    f"Cannot create the topic {name} ({reason or errors.for_code(code).message}): "
+                    "create it, or correct the topic's setting."
+                )
+        # Brokers learn of a topic a moment after the controller has made it.
+        for _ in range(_REQUEST_SECONDS * 10):
+            if set(missing) <= set(await admin.list_topics()):
+                break
+            await asyncio.sleep(0.1)
+    return missing
+
+
+@asynccontextmanager
+async def _admin(settings: KafkaSettings) -> AsyncIterator[AIOKafkaAdminClient]:
+    await _check_access(settings)
+    admin = AIOKafkaAdminClient(**options(settings))
+    try:
+        await admin.start()
+        yield admin
+    finally:
+        await admin.close()
+
+
+async def _check_access(settings: KafkaSettings) -> None:
+    """aiokafka's clients say only "Unable to bootstrap", whatever the cause."""
+    access = _access(settings)
+    for host, port, _ in collect_hosts(settings.brokers):
+        try:
+            connecting = create_conn(
+                host, port, request_timeout_ms=_CONNECT_SECONDS * 1000, **access
+            )
+            with closing(await connecting) as connection:
+                await connection.send(MetadataRequest([]))  # a login may be missed only now
+                return
+        except (OSError, errors.KafkaError) as error:
+            problem = _diagnose(error, settings)
+    raise SetupError(f"Cannot connect to Kafka at {settings.brokers}: {problem}.")
+
+
+def _diagnose(error: Exception, settings: KafkaSettings) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"its certificate is not trusted ({error.verify_message}); check --kafka-ca-file"
+    if isinstance(error, errors.UnsupportedSaslMechanismError | errors.IllegalSaslStateError):
+        return f"it does not take {settings.kafka_sasl_mechanism}; check --kafka-sasl-mechanism"
+    if isinstance(error, errors.BrokerResponseError):
+        return "it refused the login; check --kafka-username and --kafka-password"
+    if isinstance(error, errors.KafkaError | ssl.SSLError | ConnectionResetError):
+        return "it hung up; check that --kafka-tls, the certificate and SASL suit this port"
+    return "nothing answers there; check --brokers, or start a local one with `memetag dev`"

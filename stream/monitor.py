@@ -1,0 +1,132 @@
+"""Tells a worker that is idle from one that is stuck, and serves /metrics, /healthz and /readyz."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime
+from typing import NoReturn
+
+from aiohttp import web
+from aiokafka import AIOKafkaConsumer, errors
+from prometheus_client.aiohttp import make_aiohttp_handler
+
+from memetag.models.errors import SetupError
+from memetag.stream import kafka, metrics
+from memetag.stream.consumer import Consumer
+from memetag.stream.settings import WorkerSettings
+
+_POLL_SECONDS = 1
+_ANSWER_SECONDS = 5
+
+log = logging.getLogger(__name__)
+
+
+class Monitor:
+    """Progress is a commit, or the broker's word that nothing is waiting."""
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        self._settings = settings
+        self._consumer: Consumer | None = None
+        self._progress_at: float | None = None  # None while the models load, however long that is
+        self._reachable = True
+        metrics.STALLED.set_function(self._stalled_for)
+        for topic in (settings.posts_topic, settings.retries):
+            metrics.LOST.labels(topic)
+
+    @asynccontextmanager
+    async def serving(self) -> AsyncIterator[None]:
+        host, port = self._settings.metrics_host, self._settings.metrics_port
+        app = web.Application()
+        app.router.add_get("/metrics", make_aiohttp_handler())
+        app.router.add_get("/healthz", self._healthz)
+        app.router.add_get("/readyz", self._readyz)
+        runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+        await runner.setup()
+        try:
+            try:
+                await web.TCPSite(runner, host, port).start()
+            except OSError as error:
+                cause = (error.strerror or "").rpartition(": ")[2]
+                raise SetupError(
+                    f"Cannot serve metrics on {host}:{port} ({cause}): choose another "
+                    "--metrics-port or --metrics-host."
+                ) from error
+            self.address = "{}:{}".format(*runner.addresses[0])
+            yield
+        finally:
+            await runner.cleanup()
+
+    async def watch(self, consumer: Consumer) -> NoReturn:
+        """Raises once the worker has been stuck for too long."""
+        # Long enough to isolate a post that hangs the models, or that post would be a crash loop.
+        limit = self._settings.stall_timeout + 3 * self._settings.batch_timeout
+        self._consumer = consumer
+        consumer.on_commit = self._progress
+        self._progress()
+        # A connection of its own: the worker's learns nothing new while it has no room to fetch.
+        async with kafka.new_consumer(self._settings) as observer:
+            while self._stalled_for() < limit:
+                self._measure_age(consumer)
+                await self._measure_lag(consumer, observer)
+                await asyncio.sleep(_POLL_SECONDS)
+        raise SetupError(f"{self._stall()}. Its posts are safe in Kafka: start it again.")
+
+    def _measure_age(self, consumer: Consumer) -> None:
+        now, tickets = datetime.now(UTC), consumer.ledger.unfinished()
+        for topic in (self._settings.posts_topic, self._settings.retries):
+            times = [t.posted_at for t in tickets if t.posted_at and t.partition[0] == topic]
+            metrics.OLDEST.labels(topic).set((now - min([now, *times])).total_seconds())
+
+    async def _measure_lag(self, consumer: Consumer, observer: AIOKafkaConsumer) -> None:
+        ledger = consumer.ledger
+        if ledger.closed or not ledger.assigned.is_set():
+            return
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                ends = await observer.end_offsets(list(await consumer.positions()))
+                positions = await consumer.positions()
+        except (TimeoutError, errors.KafkaError):
+            if self._reachable and not ledger.closed:
+                log.warning("Kafka at %s does not answer", self._settings.brokers)
+                self._reachable = False
+            return
+        if not self._reachable:
+            log.info("Kafka answers again")
+            self._reachable = True
+        if ledger.closed:
+            return
+        in_hand = Counter(ticket.partition for ticket in ledger.unfinished())
+        lags = {p: max(0, end - positions[p]) + in_hand[p] for p, end in ends.items()}
+        metrics.LAG.clear()  # of partitions that have moved on
+        for partition, lag in lags.items():
+            metrics.LAG.labels(*partition).set(lag)
+        if not any(lags.values()) and not ledger.uncommitted:
+            self._progress()
+
+    def _progress(self) -> None:
+        self._progress_at = time.monotonic()
+
+    def _stalled_for(self) -> float:
+        return time.monotonic() - self._progress_at if self._progress_at else 0.0
+
+    def _stall(self) -> str:
+        cause = "nothing is being committed" if self._reachable else "Kafka does not answer"
+        return f"The worker has made no progress for {self._stalled_for():.0f} s: {cause}"
+
+    async def _healthz(self, _: web.Request) -> web.Response:
+        stalled = self._stalled_for() > self._settings.stall_timeout
+        return _answer(self._stall() if stalled else None)
+
+    async def _readyz(self, _: web.Request) -> web.Response:
+        if not self._consumer:
+            return _answer("The models are loading")
+        if self._consumer.ledger.closed or not self._consumer.ledger.assigned.is_set():
+            return _answer("The worker is joining or leaving its group")
+        return _answer(None if self._reachable else "Kafka does not answer")
+
+
+def _answer(problem: str | None) -> web.Response:
+    return web.Response(status=503 if problem else 200, text=f"{problem or 'ok'}\n")

@@ -1,0 +1,97 @@
+"""A Kafka record, and the headers that follow it into the retry and dead-letter topics."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from memetag.models.post import Source
+
+Headers = Sequence[tuple[str, bytes | None]]
+
+HEADER_PREFIX = "memetag."
+_YEAR_9999_MS = 253_370_764_800_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Record:
+    source: Source
+    posted_at: datetime | None
+    key: bytes | None = field(repr=False)
+    value: bytes | None = field(repr=False)
+    headers: Headers = field(default=(), repr=False)
+
+    @property
+    def size(self) -> int:
+        headers = sum(len(name) + len(value or b"") for name, value in self.headers)
+        return len(self.key or b"") + len(self.value or b"") + headers
+
+    def header(self, name: str) -> bytes | None:
+        """The last of that name, as Kafka's own clients have it."""
+        return next((value for key, value in reversed(self.headers) if key == name), None)
+
+
+class Trail(BaseModel):
+    """Where a record first stood and what has befallen it. Each field is a `memetag.*` header."""
+
+    model_config = ConfigDict(frozen=True, validate_by_name=True, allow_inf_nan=False)
+
+    topic: str = Field(alias="source.topic")
+    partition: int = Field(alias="source.partition")
+    offset: int = Field(alias="source.offset")
+    posted_at: datetime | None = None
+
+    failures: int = Field(default=0, ge=0, alias="retry.failures")
+    failing_since: float | None = Field(default=None, alias="retry.since")
+    due: float | None = Field(default=None, alias="retry.due")
+
+    id: str | None = None
+    code: str | None = Field(default=None, alias="error.code")
+    message: str | None = Field(default=None, alias="error.message")
+    pointer: bool | None = None
+
+    @classmethod
+    def start(cls, record: Record) -> Self:
+        return cls.model_validate({**dict(record.source), "posted_at": record.posted_at})
+
+    @classmethod
+    def read(cls, record: Record) -> Self | None:
+        """None for a record that memetag did not write. Never trust one from the posts topic."""
+        ours = {
+            name.removeprefix(HEADER_PREFIX): value.decode(errors="replace")
+            for name, value in record.headers
+            if name.startswith(HEADER_PREFIX) and value is not None
+        }
+        try:
+            return cls.model_validate(ours)
+        except ValidationError:
+            return None
+
+    @property
+    def source(self) -> Source:
+        return Source(topic=self.topic, partition=self.partition, offset=self.offset)
+
+    def restore(self, record: Record) -> Record:
+        """The record as it was first posted."""
+        return replace(record, source=self.source, posted_at=self.posted_at)
+
+    def headers(self, original: Headers = ()) -> Headers:
+        """The poster's headers, then these."""
+        fields = self.model_dump(mode="json", by_alias=True, exclude_none=True)
+        return [
+            *(header for header in original if not header[0].startswith(HEADER_PREFIX)),
+            *((HEADER_PREFIX + name, _text(value).encode()) for name, value in fields.items()),
+        ]
+
+
+def _text(value: object) -> str:
+    return "true" if value is True else str(value)
+
+
+def moment(timestamp_ms: int | None) -> datetime | None:
+    """A producer may send no timestamp, or one in the wrong unit."""
+    if timestamp_ms is None or not 0 <= timestamp_ms < _YEAR_9999_MS:
+        return None
+    return datetime.fromtimestamp(timestamp_ms / 1000, UTC)

@@ -1,0 +1,215 @@
+"""From a record to a post. Whatever the bytes, the result is a post that can be given a verdict."""
+
+import binascii
+import json
+import math
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
+from pydantic_core import to_json
+
+from memetag.models.errors import BadPost, first_problem
+from memetag.models.post import MAX_TEXT_CHARS, Content, Envelope, check_size
+from memetag.stream.records import Record
+from memetag.stream.settings import MAX_RECORD_BYTES, FieldSettings
+
+# Ids and metadata are copied to the verdict, which must fit a topic's default limit of 1 MB.
+MAX_ID_CHARS = 4096
+MAX_METADATA_BYTES = 256 * 2**10
+MAX_URL_CHARS = 16_384
+MAX_JSON_DEPTH = 64
+MAX_JSON_VALUES = 100_000
+
+_JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s{0,4096}[{\[]")
+_DATA_URL = re.compile(r"\s{0,64}data:[^,]{0,256};base64,", re.IGNORECASE)
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+Id = Annotated[str, Field(max_length=MAX_ID_CHARS)]
+
+
+class JsonPost(BaseModel):
+    """One image to judge. Unknown fields are ignored; null and "" mean absent."""
+
+    model_config = ConfigDict(
+        title="Post",
+        strict=True,
+        json_schema_extra={"anyOf": [{"required": ["image_base64"]}, {"required": ["image_url"]}]},
+    )
+
+    id: Id | int | float | None = Field(default=None, description="By default, the record's key.")
+    post_id: Id | int | float | None = Field(
+        default=None, description="Groups the images of one post."
+    )
+    image_base64: str | None = Field(
+        default=None, description="Standard or URL-safe, or a data: URL. It wins over image_url."
+    )
+    image_url: str | None = Field(default=None, description="HTTP(S), on a listed host.")
+    overlay_text: str | None = Field(
+        default=None,
+        description="The words in the picture. Replaces OCR.",
+        json_schema_extra={"maxLength": MAX_TEXT_CHARS},
+    )
+    metadata: dict[str, Any] | None = Field(default=None, description="Copied to the verdict.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Link:
+    """An image that is still to be downloaded."""
+
+    url: str = field(repr=False)
+    overlay_text: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Post:
+    envelope: Envelope
+    body: Content | Link | BadPost
+
+
+class Parser:
+    def __init__(self, settings: FieldSettings) -> None:
+        self._paths = {
+            name: getattr(settings, f"{name}_path").split(".") for name in JsonPost.model_fields
+        }
+
+    def parse(self, record: Record) -> Post:
+        """A bad post keeps as much of its envelope as could be read."""
+        fields: dict[str, Any] = {"id": _decode(record.key), "post_id": None, "metadata": None}
+        body: Content | Link | BadPost
+        try:
+            body = self._read(record, fields)
+        except BadPost as problem:
+            # Its traceback would keep the parsed document alive for as long as the post is.
+            body = BadPost(problem.code, problem.message)
+        envelope = Envelope(
+            id=_identifier(fields["id"]) or str(record.source),
+            post_id=_identifier(fields["post_id"]),
+            metadata=fields["metadata"] if _fits(fields["metadata"]) else {},
+            posted_at=record.posted_at,
+            source=record.source,
+        )
+        return Post(envelope, body)
+
+    def _read(self, record: Record, fields: dict[str, Any]) -> Content | Link:
+        """Puts each field into `fields` as it is found: JSON wins over headers and the key."""
+        value = record.value or b""
+        fields["post_id"] = _decode(record.header("post_id"))
+        if metadata := record.header("metadata"):
+            fields["metadata"] = _load(metadata, "The metadata header")
+        if not value:
+            raise BadPost("empty_image", "The record has no value.")
+        if not is_json(value):
+            _validate(fields)
+            check_size(len(value))
+            return Content(image=value)
+
+        document = _load(value, "The post")
+        for name, path in self._paths.items():
+            if (found := _find(document, path)) not in (None, ""):
+                fields[name] = found
+        post = _validate(fields)
+        if len(post.overlay_text or "") > MAX_TEXT_CHARS:
+            raise BadPost("text_too_long", f"overlay_text is over {MAX_TEXT_CHARS} characters.")
+        url = post.image_url or ""
+        if encoded := post.image_base64 or (_DATA_URL.match(url) and url):
+            return Content(image=_from_base64(encoded), overlay_text=post.overlay_text)
+        if len(url) > MAX_URL_CHARS:
+            raise BadPost("invalid_url", f"image_url is over {MAX_URL_CHARS} characters.")
+        if url:
+            return Link(url=url, overlay_text=post.overlay_text)
+        names = [".".join(self._paths[name]) for name in ("image_base64", "image_url")]
+        raise BadPost("invalid_post", f"The post has neither {names[0]} nor {names[1]}.")
+
+
+def is_json(value: bytes) -> bool:
+    """No image format starts as a JSON object or list does."""
+    return _JSON_START.match(value) is not None
+
+
+def _validate(fields: dict[str, Any]) -> JsonPost:
+    try:
+        post = JsonPost.model_validate(fields)
+    except ValidationError as error:
+        # Pydantic names the member of a union that failed, which means nothing to a poster.
+        problem = first_problem(error).replace(".constrained-str", "")
+        raise BadPost("invalid_post", f"{problem}.") from None
+    if post.metadata and not _fits(post.metadata):
+        raise BadPost("invalid_post", f"metadata is over {MAX_METADATA_BYTES >> 10} KB.")
+    return post
+
+
+def _fits(metadata: object) -> bool:
+    return isinstance(metadata, dict) and len(to_json(metadata)) <= MAX_METADATA_BYTES
+
+
+def _identifier(value: object) -> str | None:
+    usable = type(value) in (str, int, float) and 0 < len(str(value)) <= MAX_ID_CHARS
+    return str(value) if usable else None
+
+
+def _decode(text: bytes | None) -> str | None:
+    # Escapes, unlike replacement marks, keep two binary keys apart.
+    return text[: 4 * MAX_ID_CHARS + 1].decode(errors="backslashreplace") if text else None
+
+
+def _find(node: JsonValue, path: list[str]) -> JsonValue:
+    for step in path:
+        if isinstance(node, dict):
+            node = node.get(step)
+        elif isinstance(node, list) and step.isdecimal() and int(step) < len(node):
+            node = node[int(step)]
+        else:
+            return None
+    return node
+
+
+def _load(text: bytes, what: str) -> JsonValue:
+    if len(text) > MAX_RECORD_BYTES:
+        raise BadPost("too_large", f"{what} is over the limit of {MAX_RECORD_BYTES >> 20} MB.")
+    # Counted before parsing: 30 MB of "[]," would take seconds and most of a gigabyte.
+    marks = (b",", b"[", b"{")
+    if len(text) > MAX_JSON_VALUES and sum(map(text.count, marks)) > MAX_JSON_VALUES:
+        raise BadPost("invalid_json", f"{what} has over {MAX_JSON_VALUES} values.")
+    try:
+        return _clean(json.loads(text.decode("utf-8-sig"), strict=False), MAX_JSON_DEPTH)
+    except RecursionError:
+        raise BadPost("invalid_json", f"{what} is nested over {MAX_JSON_DEPTH} deep.") from None
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg.removesuffix(' at')} at character {error.pos}"
+    except UnicodeDecodeError:
+        cause = "it is not UTF-8"
+    except ValueError:
+        cause = "a number is too long"
+    raise BadPost("invalid_json", f"{what} is not valid JSON: {cause}.")
+
+
+def _clean(node: JsonValue, depth: int) -> JsonValue:
+    """Replace what Python reads and no verdict can hold: NaN, and half of a surrogate pair."""
+    if isinstance(node, str):
+        return _whole(node)
+    if isinstance(node, float):
+        return node if math.isfinite(node) else None
+    if not isinstance(node, dict | list):
+        return node
+    if not depth:
+        raise RecursionError
+    if isinstance(node, list):
+        return [_clean(item, depth - 1) for item in node]
+    return {_whole(key): _clean(item, depth - 1) for key, item in node.items()}
+
+
+def _whole(text: str) -> str:
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def _from_base64(text: str) -> bytes:
+    if prefix := _DATA_URL.match(text):
+        text = text[prefix.end() :]
+    digits = text.encode().translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
+    check_size(len(digits) * 3 // 4)
+    with suppress(binascii.Error):
+        return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
+    raise BadPost("invalid_base64", "The image is not valid base64.")

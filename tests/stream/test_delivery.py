@@ -1,0 +1,139 @@
+"""No post is lost: commits, kills, drains, rebalances and retention, on the real broker."""
+
+import signal
+import time
+
+from kafka_rig import Rig, ended, json_post, until
+
+
+def post_slow(rig, count, seconds=0.02):
+    ids = [f"post-{n}" for n in range(count)]
+    for id in ids:
+        rig.post(id, f"sleep {seconds} {id}".encode())
+    rig.flush()
+    return ids
+
+
+def test_an_offset_is_not_committed_past_an_unfinished_post(rig, tmp_path):
+    worker = rig.worker().ready()
+    rig.post("before", b"before", partition=0)
+    rig.wait("before")
+    rig.post("slow", json_post(b"x", overlay_text=f"await {tmp_path}/go"), partition=0)
+    rig.flush()
+    until(lambda: worker.metric("memetag_batch_size_sum") == 2)
+    rig.post("after", b"after", partition=0)
+    rig.wait("after")
+    rig.post("elsewhere", b"elsewhere", partition=1)
+    until(lambda: rig.committed()[1] == 1)
+
+    assert rig.committed()[0] == 1
+    until(lambda: worker.metric("memetag_consumer_lag", partition="0") == 1)
+    assert worker.metric("memetag_oldest_unjudged_seconds", topic=rig.topics["posts"]) > 0
+    (tmp_path / "go").touch()
+    until(lambda: rig.committed()[0] == 3)
+
+
+def test_an_offset_is_not_committed_when_the_broker_refuses_the_verdict(stack, stand_in):
+    with Rig(
+        stack, environment=stand_in, configs={"verdicts": {"max.message.bytes": "200"}}
+    ) as rig:
+        worker = rig.worker()
+        rig.post("refused", b"image")
+        until(lambda: worker.process.status is not None)
+        assert worker.process.status == 2
+        assert "max.message.bytes" in worker.log.splitlines()[-1]
+        assert sum(rig.committed().values()) == 0
+
+
+def test_sigkill_loses_no_post_and_leaves_no_process(rig):
+    ids = post_slow(rig, 400)
+    first = rig.worker().ready()
+    family = first.family()
+    until(lambda: sum(rig.committed().values()) > 0)
+    family[0].kill()
+    assert len(rig.verdicts()) < len(ids)
+    until(lambda: ended(family))
+
+    rig.worker()
+    rig.wait(*ids)
+    assert all(len({v["verdict_id"] for v in rig.verdicts()[id]}) == 1 for id in ids)
+
+
+def test_sigterm_and_rebalances_repeat_no_verdict(rig):
+    ids = post_slow(rig, 500, 0.04)
+    first = rig.worker()
+    until(rig.verdicts)
+    second = rig.worker().ready()
+    until(lambda: second.metric("memetag_verdicts_total") > 0)
+    for process in first.family():  # as systemd does
+        process.send_signal(signal.SIGTERM)
+    until(lambda: first.process.status is not None)
+    assert first.process.status == 0
+    assert len(rig.verdicts()) < len(ids)
+
+    rig.wait(*ids)
+    assert second.process.stop() == 0
+    assert len(rig.all_records("verdicts")) == len(ids) == sum(rig.committed().values())
+    assert "Traceback" not in first.log + second.log
+
+
+def test_the_drain_has_a_deadline(rig):
+    worker = rig.worker(drain_timeout=1, batch_timeout=3000).ready()
+    rig.post("stuck", b"sleep 3000")
+    until(lambda: worker.metric("memetag_batch_size_sum") == 1)
+    assert worker.process.stop() == 0
+    assert "1 posts were not finished in time" in worker.log
+    assert sum(rig.committed().values()) == 0
+
+
+def test_latest_applies_only_to_a_new_group(rig):
+    rig.post("old", b"old")
+    rig.flush()
+    assert rig.worker(start="latest").ready().process.stop() == 0
+    rig.post("while-down", b"new")
+    rig.flush()
+    rig.worker(start="latest")
+    rig.wait("while-down")
+    assert len(rig.all_records("verdicts")) == 1
+
+
+def test_what_retention_deletes_unjudged_is_logged_and_counted(rig):
+    # With `latest`, the usual reset would also skip what is left.
+    assert rig.worker(start="latest").ready().process.stop() == 0
+    for n in range(10):
+        rig.post(f"post-{n}", b"image", partition=1)
+    rig.flush()
+    rig.delete_before(1, 7)
+
+    worker = rig.worker(start="latest")
+    rig.wait("post-7", "post-8", "post-9")
+    assert worker.metric("memetag_lost_records_total") == 7
+    assert f"Offsets 0 to 6 of {rig.topics['posts']}:1 were deleted" in worker.log
+
+
+def test_aborted_posts_are_not_judged_and_markers_are_no_backlog(rig):
+    worker = rig.worker().ready()
+    producer = rig.new_producer(**{"transactional.id": rig.group})
+    producer.init_transactions()
+    for id, end in [("aborted", producer.abort_transaction), ("kept", producer.commit_transaction)]:
+        producer.begin_transaction()
+        producer.produce(rig.topics["posts"], b"image", id, partition=0)
+        producer.flush()
+        end()
+    rig.wait("kept")
+    assert list(rig.verdicts()) == ["kept"]
+
+    until(lambda: rig.committed()[0] == 3)
+    committed_at = time.monotonic()
+    until(lambda: worker.metric("memetag_stalled_seconds") < time.monotonic() - committed_at - 1)
+    assert worker.metric("memetag_consumer_lag") == 0
+
+
+def test_a_backlog_that_does_not_move_fails_healthz_until_it_does(rig, tmp_path):
+    worker = rig.worker(stall_timeout=4, batch_timeout=3000).ready()
+    until(lambda: worker.get("/healthz")[0] == 200)
+    rig.post("stuck", json_post(b"x", overlay_text=f"await {tmp_path}/go"))
+    until(lambda: worker.get("/healthz")[0] == 503)
+    assert "nothing is being committed" in worker.get("/healthz")[1]
+    (tmp_path / "go").touch()
+    until(lambda: worker.get("/healthz")[0] == 200)

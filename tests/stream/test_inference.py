@@ -1,0 +1,53 @@
+"""Who is blamed when the models hang or crash."""
+
+import pytest
+from kafka_rig import until
+
+
+@pytest.mark.parametrize(
+    ("poison", "code"),
+    [
+        (b"segfault", "model_crash"),
+        (b"raise secret", "model_crash"),
+        (b"sleep 3000", "model_timeout"),
+    ],
+)
+def test_a_post_that_breaks_the_models_is_dead_lettered_alone(rig, poison, code):
+    good = [f"good-{n}" for n in range(20)]
+    for id in [*good[:3], "poison", *good[3:]]:
+        rig.post(id, poison if id == "poison" else id.encode(), partition=0)
+    worker = rig.worker(batch_timeout=3 if code == "model_timeout" else 60, batch_wait_ms=200)
+
+    blamed, *others = rig.wait("poison", *good)
+    assert blamed["error"]["code"] == code
+    assert {verdict["decision"] for verdict in others} == {"allow"}
+    assert [letter.key() for letter in rig.all_records("dead_letters")] == [b"poison"]
+    assert "secret" not in worker.log + blamed["error"]["message"]
+
+    restarts = worker.metric("memetag_model_restarts_total")
+    assert rig.judge(poison)["error"]["code"] == code
+    assert worker.metric("memetag_model_restarts_total") == restarts
+
+
+def test_a_fault_of_the_workers_own_ends_it_and_blames_no_post(rig, tmp_path):
+    rig.environment["STAND_IN_FAULT"] = str(tmp_path / "fault")
+    worker = rig.worker().ready()
+    (tmp_path / "fault").touch()
+    rig.post("good", b"good")
+    until(lambda: worker.process.status is not None)
+    assert worker.process.status == 2
+    assert "fallen off the bus" in worker.log
+    assert "no post is to blame" in worker.log.splitlines()[-1]
+    assert rig.all_records("dead_letters") == rig.all_records("verdicts") == []
+
+    (tmp_path / "fault").unlink()
+    rig.worker()
+    assert rig.wait("good")[0]["decision"] == "allow"
+
+
+def test_a_model_process_killed_from_outside_is_replaced_and_blames_no_post(rig):
+    worker = rig.worker().ready()
+    (models,) = (p for p in worker.family() if "spawn_main" in " ".join(p.cmdline()))
+    models.kill()
+    assert rig.judge(b"good")["decision"] == "allow"
+    assert worker.metric("memetag_model_restarts_total") == 1
