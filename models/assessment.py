@@ -11,7 +11,7 @@ class GateResult(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     score: Probability = Field(description="The chance that the image is a meme.")
-    distance: float | None = Field(description="Between the picture and its words, in the gate.")
+    distance: float = Field(description="Between the picture and its words, in the gate.")
 
 
 class Assessment(BaseModel):

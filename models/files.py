@@ -48,6 +48,6 @@ def read_image(path: Path) -> bytes:
         raise BadPost("unreadable_file", f"The file cannot be read: {error.strerror}.") from error
 
 
-def path_id(path: Path) -> str:
+def path_id(path: str | os.PathLike[str]) -> str:
     """The path as text that JSON can hold, whatever bytes are in its name."""
     return os.fsencode(path).decode(errors="backslashreplace")

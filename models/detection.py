@@ -1,0 +1,109 @@
+"""Where the lines of text are: the geometry around PP-OCR's detector."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from memetag.models.decoding import Picture, detection_scale, resize
+from memetag.models.network import Network
+
+_STRIDE = 32  # the detector takes multiples of this
+_TILE, _TILE_MARGIN = 1024, 64  # a long strip goes through in tiles, to bound memory
+# PP-OCR's own: the chance above which a pixel is text, the mean chance that makes a line, and how
+# far a line's core, which is what the detector marks, is grown back to its full size.
+_PIXEL_THRESHOLD, _LINE_THRESHOLD, _GROWTH = 0.3, 0.5, 1.6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Box:
+    x: float  # of the centre, in the picture's pixels
+    y: float
+    length: float
+    height: float
+    angle: float  # the direction of reading, in radians clockwise from left-to-right
+    score: float
+
+    def turned_over(self) -> Self:
+        return replace(self, angle=self.angle + math.pi)
+
+    def cut_from(self, picture: Picture) -> Picture:
+        """The line, level and at its own size."""
+        cos, sin = math.cos(self.angle), math.sin(self.angle)
+        width, height = max(1, round(self.length)), max(1, round(self.height))
+        u, v = (width - 1) / 2, (height - 1) / 2
+        matrix = [[cos, -sin, self.x - cos * u + sin * v], [sin, cos, self.y - sin * u - cos * v]]
+        flags = cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP
+        # warpAffine refuses pictures with a side of 32,767 or more, so it gets only a part.
+        reach = (width + height) / 2 + 2
+        left, top = max(0, int(self.x - reach)), max(0, int(self.y - reach))
+        part = picture[top : int(self.y + reach), left : int(self.x + reach)]
+        shifted = np.array(matrix) - [[0, 0, left], [0, 0, top]]
+        return np.asarray(
+            cv2.warpAffine(
+                part, shifted, (width, height), flags=flags, borderMode=cv2.BORDER_REPLICATE
+            )
+        )
+
+
+def detection_size(picture: Picture) -> tuple[int, int]:
+    height, width = picture.shape[:2]
+    scale = detection_scale(width, height) / _STRIDE
+    return _STRIDE * max(1, round(width * scale)), _STRIDE * max(1, round(height * scale))
+
+
+def find_lines(detector: Network, picture: Picture) -> list[Box]:
+    width, height = detection_size(picture)
+    chance = _text_chance(detector, resize(picture, width, height))
+    mask = cv2.dilate((chance > _PIXEL_THRESHOLD).astype(np.uint8), np.ones((2, 2), np.uint8))
+    outlines, _ = cv2.findContours(mask, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
+    stretch = np.array([picture.shape[1] / width, picture.shape[0] / height], np.float32)
+    boxes = []
+    for outline in outlines:
+        core = cv2.minAreaRect(outline)
+        if min(core[1]) < 2:
+            continue
+        score = _mean_inside(chance, outline)
+        if score >= _LINE_THRESHOLD:
+            boxes.append(_grown(outline.astype(np.float32) * stretch, score))
+    return boxes
+
+
+def _text_chance(detector: Network, picture: Picture) -> NDArray[np.float32]:
+    axis = int(np.argmax(picture.shape[:2]))
+    length = picture.shape[axis]
+    starts = range(0, length, _TILE)
+    spans = [range(max(0, s - _TILE_MARGIN), min(length, s + _TILE + _TILE_MARGIN)) for s in starts]
+    tiles = detector([picture.take(span, axis) for span in spans])
+    kept = [
+        tile[0].take(range(start - span.start, min(length, start + _TILE) - span.start), axis)
+        for tile, start, span in zip(tiles, starts, spans, strict=True)
+    ]
+    return np.concatenate(kept, axis)
+
+
+def _mean_inside(chance: NDArray[np.float32], outline: cv2.typing.MatLike) -> float:
+    x, y, width, height = cv2.boundingRect(outline)
+    inside = np.zeros((height, width), np.uint8)
+    cv2.drawContours(inside, [outline], 0, 1, cv2.FILLED, offset=(-x, -y))
+    return float(cv2.mean(chance[y : y + height, x : x + width], inside)[0])
+
+
+def _grown(outline: cv2.typing.MatLike, score: float) -> Box:
+    (x, y), (length, height), degrees = cv2.minAreaRect(outline)
+    while not -45 <= degrees < 45:  # to the side that is nearest to level
+        length, height, degrees = height, length, degrees - math.copysign(90, degrees)
+    if height > 2 * length:  # a line that runs down the picture, rather than one tall letter
+        length, height, degrees = height, length, degrees + 90
+    margin = _GROWTH * length * height / (length + height)
+    return Box(
+        x=x,
+        y=y,
+        length=length + margin,
+        height=height + margin,
+        angle=math.radians(degrees),
+        score=score,
+    )

@@ -1,0 +1,137 @@
+"""A frozen CLIP encoder: pictures and texts as unit vectors in one space."""
+
+import hashlib
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from pydantic import BaseModel
+
+from memetag.models.decoding import Picture, resize
+from memetag.models.errors import SetupError
+from memetag.models.features import Vectors
+from memetag.models.network import Array, BatchedNetwork, CpuNetwork, Network
+from memetag.models.runtime import Runtime, fingerprint
+from memetag.models.tokens import Windows
+
+log = logging.getLogger(__name__)
+
+_CONVERSION = 1  # raise it when the conversion or the preprocessing changes
+_GPU_BATCH = 256
+_LENGTH_STEP = 16  # texts are padded to a multiple of this, so that a GPU finds equal shapes
+
+
+class _Shapes(BaseModel):
+    side: int
+    context: int
+    padding_id: int
+    causal: bool
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Encoder:
+    name: str
+    fingerprint: str
+    _shapes: _Shapes
+    _windows: Windows
+    _length_step: int
+    _image: Network
+    _text: Network
+
+    @classmethod
+    @lru_cache(maxsize=2)  # the gate and MemeTAG often name the same one
+    def load(cls, name: str, runtime: Runtime) -> Self:
+        """`name` is open_clip's architecture, a slash, and a pretrained tag or a file's path."""
+        architecture, _, pretrained = name.partition("/")
+        if not pretrained:
+            raise SetupError(f"{name} is no encoder: write it like ViT-B-32-quickgelu/openai.")
+        weights = fingerprint(architecture, _identity(pretrained), _CONVERSION)
+        image: Network
+        text: Network
+        if runtime.batched:
+            from memetag.models.towers import load_tokenizer, load_towers
+
+            pictures, words = load_towers(architecture, pretrained)
+            tokenizer, context, padding_id = load_tokenizer(architecture)
+            shapes = _Shapes(
+                side=pictures.side, context=context, padding_id=padding_id, causal=words.causal
+            )
+            windows = Windows(tokenizer, context)
+            image, text = (
+                BatchedNetwork(tower.to(runtime.device, runtime.dtype), runtime.device, _GPU_BATCH)
+                for tower in (pictures, words)
+            )
+        else:
+            folder = runtime.converted(
+                f"encoder-{weights}", lambda folder: _convert(architecture, pretrained, folder)
+            )
+            shapes = _Shapes.model_validate_json((folder / "shapes.json").read_bytes())
+            windows = Windows.load(folder / "tokenizer.json", shapes.context)
+            image, text = CpuNetwork(folder / "image.onnx"), CpuNetwork(folder / "text.onnx")
+        step = _LENGTH_STEP if runtime.batched else 1
+        return cls(
+            name=name,
+            fingerprint=fingerprint(weights, runtime.device, runtime.batched),
+            _shapes=shapes,
+            _windows=windows,
+            _length_step=step if shapes.causal else shapes.context,
+            _image=image,
+            _text=text,
+        )
+
+    def image(self, picture: Picture) -> Vectors:
+        # Squeezed to a square, since a centre crop would cut off the caption.
+        square = resize(picture, self._shapes.side, self._shapes.side)
+        vector: Vectors = _checked(self._image([square]))[0]
+        return vector
+
+    def text(self, text: str) -> Vectors:
+        """A row for each window of the text."""
+        return _checked(self._text([self._padded(window) for window in self._windows(text)]))
+
+    def _padded(self, ids: Array) -> Array:
+        padding = min(-len(ids) % self._length_step, self._shapes.context - len(ids))
+        return np.pad(ids, (0, padding), constant_values=self._shapes.padding_id)
+
+
+def _checked(rows: Sequence[Array]) -> Vectors:
+    vectors = np.stack(rows).astype(np.float16)
+    if not np.isfinite(vectors).all():
+        raise FloatingPointError("The encoder gave a value that is not finite.")
+    return vectors
+
+
+def _identity(pretrained: str) -> str:
+    if not Path(pretrained).is_file():
+        return pretrained
+    with Path(pretrained).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _convert(architecture: str, pretrained: str, folder: Path) -> None:
+    log.info("Fetching %s and converting it for this CPU, once: about a minute.", architecture)
+    import torch
+
+    from memetag.models import int8
+    from memetag.models.towers import load_tokenizer, load_towers
+
+    image, text = load_towers(architecture, pretrained)
+    tokenizer, context, padding_id = load_tokenizer(architecture)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    shapes = _Shapes(side=image.side, context=context, padding_id=padding_id, causal=text.causal)
+    (folder / "shapes.json").write_text(shapes.model_dump_json())
+
+    model = int8.export(image, torch.zeros(1, image.side, image.side, 3, dtype=torch.uint8), None)
+    int8.quantise(model, list(int8.products(model)), folder / "image.onnx")
+
+    model = int8.export(
+        text, torch.arange(8 if text.causal else context)[None], context if text.causal else None
+    )
+    # The start token has huge activations in the layers that narrow each block's MLP. In 8 bits
+    # they drown the other tokens: the cosine with the exact vector falls from 0.997 to 0.87.
+    nodes = [name for name, (inner, outer) in int8.products(model).items() if inner <= 2 * outer]
+    int8.quantise(model, nodes, folder / "text.onnx")

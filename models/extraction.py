@@ -1,0 +1,83 @@
+"""From a post's content to its features. Serving and training both go through here."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import count
+
+from memetag.models.decoding import Picture, pictures
+from memetag.models.encoder import Encoder
+from memetag.models.errors import BadPost
+from memetag.models.features import Embedding, Features, Frame
+from memetag.models.ocr import Budget, Ocr
+from memetag.models.post import MAX_TEXT_CHARS, Content
+from memetag.models.stopwatch import Stopwatch
+
+MAX_ENCODED_FRAMES = 150
+
+
+def extract(content: Content, ocr: Ocr, encoder: Encoder, watch: Stopwatch) -> Features:
+    """Read each frame, and encode those that have text. Raises BadPost."""
+    if len(content.overlay_text or "") > MAX_TEXT_CHARS:
+        raise BadPost("text_too_long", f"overlay_text is over {MAX_TEXT_CHARS:,} characters.")
+    budget = Budget()
+    embed = _Embedder(encoder, watch)
+    frames: list[Frame] = []
+    for index, picture in _frames(content, watch):
+        if budget.searched_pixels <= 0 or len(frames) == MAX_ENCODED_FRAMES:
+            budget.unexamined.add("frames")
+            break
+        if text := content.overlay_text or ocr.read(picture, budget, watch):
+            frames.append(embed(Frame(index=index, text=text, embeddings={}), picture))
+    return Features(frames=tuple(frames), unexamined=tuple(sorted(budget.unexamined)))
+
+
+def with_embeddings(
+    features: Features,
+    frames: Sequence[Frame],
+    content: Content,
+    encoder: Encoder,
+    watch: Stopwatch,
+) -> Features:
+    """Add this encoder's embedding to those of `frames` that lack it, without reading again."""
+    missing = {f.index: f for f in frames if encoder.fingerprint not in f.embeddings}
+    if not missing:
+        return features
+    embed = _Embedder(encoder, watch)
+    done = {i: embed(missing[i], picture) for i, picture in _only(missing, content, watch)}
+    return replace(features, frames=tuple(done.get(f.index, f) for f in features.frames))
+
+
+class _Embedder:
+    def __init__(self, encoder: Encoder, watch: Stopwatch) -> None:
+        self._encoder = encoder
+        self._watch = watch
+        self._text = cache(encoder.text)  # an animation repeats its caption
+
+    def __call__(self, frame: Frame, picture: Picture) -> Frame:
+        with self._watch.stage("encode_image"):
+            image = self._encoder.image(picture)
+        with self._watch.stage("encode_text"):
+            text = self._text(frame.text)
+        added = {self._encoder.fingerprint: Embedding(image=image, text=text)}
+        return replace(frame, embeddings={**frame.embeddings, **added})
+
+
+def _frames(content: Content, watch: Stopwatch) -> Iterator[tuple[int, Picture]]:
+    remaining = pictures(content.image)
+    for index in count():
+        with watch.stage("decode"):
+            picture = next(remaining, None)
+        if picture is None:
+            return
+        yield index, picture
+
+
+def _only(
+    indices: Collection[int], content: Content, watch: Stopwatch
+) -> Iterator[tuple[int, Picture]]:
+    for index, picture in _frames(content, watch):
+        if index in indices:
+            yield index, picture
+        if index == max(indices):
+            return

@@ -1,0 +1,114 @@
+"""A bundle's trained parts, loaded: from embeddings and text to calibrated scores."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from tokenizers import Tokenizer
+from torch import nn
+
+from memetag.models.assessment import GateResult
+from memetag.models.bundle import GATE, HATE_SPEECH, HATE_SPEECH_TOKENIZER, MEMETAG, Bundle
+from memetag.models.errors import BundleError
+from memetag.models.features import Embedding
+from memetag.models.gate import CcaSvmGate, SiameseGate, gate_inputs
+from memetag.models.memetag import MemeTag
+from memetag.models.network import CpuNetwork
+from memetag.models.tokens import Windows
+
+_TAGS = 5
+_Module = TypeVar("_Module", bound=nn.Module)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemeResult:
+    harmful: float
+    labels: dict[str, str]
+    tags: tuple[str, ...]
+
+
+class TextModel:
+    """The small transformer behind `hate_speech`. It is in 8 bits, and always on the CPU."""
+
+    def __init__(self, network: bytes, tokenizer: bytes, window: int) -> None:
+        self._network = CpuNetwork(network)
+        self._windows = Windows(Tokenizer.from_buffer(tokenizer), window)
+
+    def margin(self, text: str) -> float:
+        """Of the text's worst window."""
+        return max(float(logit) for logit in self._network(self._windows(text)))
+
+
+class Heads:
+    def __init__(self, bundle: Bundle, device: str) -> None:
+        self._manifest = manifest = bundle.manifest
+        self._device = device
+        gate, memetag = manifest.gate, manifest.memetag
+        with torch.device("meta"):  # no time or random state is spent on weights to be replaced
+            gate_network = (
+                SiameseGate(gate.width)
+                if gate.kind == "siamese"
+                else CcaSvmGate(gate.width, gate.components, gate.support_vectors)
+            )
+            classes = [len(names) for names in memetag.tasks.values()]
+            network = MemeTag(memetag.width, memetag.shared_width, classes, len(memetag.tags))
+        self._gate = _filled(gate_network, bundle, GATE).to(device)
+        self._memetag = _filled(network, bundle, MEMETAG).to(device)
+        self._text = manifest.hate_speech and TextModel(
+            bundle.files[HATE_SPEECH],
+            bundle.files[HATE_SPEECH_TOKENIZER],
+            manifest.hate_speech.window,
+        )
+
+    @torch.inference_mode()
+    def gate(self, embeddings: Sequence[Embedding]) -> list[GateResult]:
+        if not embeddings:
+            return []
+        margins, distances = self._gate(*(x.to(self._device) for x in gate_inputs(embeddings)))
+        return [
+            GateResult(score=self._manifest.gate.calibration(margin), distance=round(distance, 4))
+            for margin, distance in zip(margins.tolist(), distances.tolist(), strict=True)
+        ]
+
+    @torch.inference_mode()
+    def memetag(self, embeddings: Sequence[Embedding]) -> list[MemeResult]:
+        if not embeddings:
+            return []
+        part = self._manifest.memetag
+        margins, cosines, tag = self._memetag.worst_windows(embeddings)
+        nearest = self._memetag.nearest_tags(tag, _TAGS).tolist()
+        chosen = {
+            task: [classes[i] for i in cosine.argmax(dim=1).tolist()]
+            for (task, classes), cosine in list(zip(part.tasks.items(), cosines, strict=True))[1:]
+        }
+        return [
+            MemeResult(
+                harmful=part.calibration(margin),
+                labels={task: labels[row] for task, labels in chosen.items()},
+                tags=tuple(part.tags[i] for i in nearest[row]),
+            )
+            for row, margin in enumerate(margins.tolist())
+        ]
+
+    def hate_speech(self, text: str) -> float | None:
+        """None if the bundle has no text model."""
+        if not (self._text and self._manifest.hate_speech):
+            return None
+        return self._manifest.hate_speech.calibration(self._text.margin(text))
+
+
+def serialise(module: nn.Module, dtype: torch.dtype = torch.float16) -> bytes:
+    state = module.state_dict()
+    return safetensors.torch.save({k: v.to("cpu", dtype).contiguous() for k, v in state.items()})
+
+
+def _filled(module: _Module, bundle: Bundle, file: str) -> _Module:
+    try:
+        state = safetensors.torch.load(bundle.files[file])
+        module.load_state_dict({name: value.float() for name, value in state.items()}, assign=True)
+    except (SafetensorError, RuntimeError) as error:
+        raise BundleError(f"{file} does not fit its manifest: copy the bundle again.") from error
+    return module.eval()

@@ -1,0 +1,95 @@
+"""Faster forms of ONNX networks for a CPU: matrix products in 8 bits."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import onnx
+import onnxruntime
+import torch
+from onnx.helper import make_graph, make_node
+from onnx.numpy_helper import from_array, to_array
+from onnxruntime.quantization import quantize_dynamic
+
+
+def export(module: torch.nn.Module, example: torch.Tensor, longest: int | None) -> onnx.ModelProto:
+    """A network for one input at a time, whose length may vary up to `longest` if that is set."""
+    shapes = ({1: torch.export.Dim("length", min=2, max=longest)},) if longest else None
+    with TemporaryDirectory() as scratch, _quiet():
+        file = Path(scratch, "exported.onnx")
+        torch.onnx.export(module, (example,), file, dynamic_shapes=shapes, verbose=False)
+        return folded(file)
+
+
+def folded(file: Path) -> onnx.ModelProto:
+    """With all that is constant worked out, so that each weight stands beside its operator."""
+    result = file.with_suffix(".folded")  # beside it, since both may point to one file of weights
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(result)
+    options.log_severity_level = 3
+    onnxruntime.InferenceSession(file, options, disabled_optimizers=["MatMulAddFusion"])
+    model = onnx.load(result)
+    result.unlink()
+    return model
+
+
+def products(model: onnx.ModelProto) -> dict[str, tuple[int, int]]:
+    """The widths in and out of each product with a weight matrix, in the order that they run."""
+    shapes = {weight.name: weight.dims for weight in model.graph.initializer}
+    return {
+        node.name: (shape[0], shape[1])
+        for node in model.graph.node
+        if node.op_type == "MatMul" and len(shape := shapes.get(node.input[1], ())) == 2
+    }
+
+
+def widening_convolutions_as_products(model: onnx.ModelProto) -> list[str]:
+    """Rewrite the 1×1 convolutions that double or halve the channels, and name the new nodes.
+
+    They are most of the recogniser's cost, and ONNX Runtime's 8-bit convolution is slow.
+    """
+    graph = model.graph
+    weights = {weight.name: weight for weight in graph.initializer}
+    nodes, names = [], []
+    for node in graph.node:
+        if node.op_type != "Conv" or not _widens_or_narrows(list(weights[node.input[1]].dims)):
+            nodes.append(node)
+            continue
+        (x, kernel, bias), y = node.input, node.output[0]
+        weights[kernel].CopyFrom(from_array(to_array(weights[kernel])[:, :, 0, 0].T.copy(), kernel))
+        nodes += [
+            make_node("Transpose", [x], [f"{y}.rows"], perm=[0, 2, 3, 1]),
+            make_node("MatMul", [f"{y}.rows", kernel], [f"{y}.product"], name=y),
+            make_node("Add", [f"{y}.product", bias], [f"{y}.sum"]),
+            make_node("Transpose", [f"{y}.sum"], [y], perm=[0, 3, 1, 2]),
+        ]
+        names.append(y)
+    graph.CopyFrom(make_graph(nodes, graph.name, graph.input, graph.output, graph.initializer))
+    return names
+
+
+def _widens_or_narrows(shape: list[int]) -> bool:
+    narrow, wide = sorted(shape[:2])
+    return shape[2:] == [1, 1] and narrow >= 96 and wide == 2 * narrow
+
+
+def quantise(model: onnx.ModelProto, nodes: list[str], file: Path) -> None:
+    del model.graph.value_info[:]  # the exporter's shapes can contradict the quantiser's own
+    with _quiet():
+        # Without VNNI, x86 sums products in 16 bits, which the full range of weights overflows.
+        quantize_dynamic(model, file, nodes_to_quantize=nodes, per_channel=True, reduce_range=True)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter and the quantiser print pages of advice that no user can act on."""
+    logging.disable(logging.WARNING)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

@@ -1,0 +1,154 @@
+"""The path of a post, from its content to its assessment, for a batch at a time."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Self
+
+from memetag.models.assessment import Assessment, GateResult
+from memetag.models.bundle import Bundle
+from memetag.models.encoder import Encoder
+from memetag.models.errors import BadPost
+from memetag.models.extraction import extract, with_embeddings
+from memetag.models.features import Embedding, Features
+from memetag.models.heads import Heads, MemeResult
+from memetag.models.job import Job, Outcome
+from memetag.models.memetag import HARMFUL
+from memetag.models.ocr import Ocr
+from memetag.models.ocr_networks import OcrNetworks
+from memetag.models.policy import Policy
+from memetag.models.runtime import Runtime, fingerprint
+from memetag.models.settings import ModelSettings
+from memetag.models.stopwatch import Stopwatch
+from memetag.models.verdict import Judge, Scores
+
+HATE_SPEECH = "hate_speech"
+
+
+@dataclass(kw_only=True)
+class _Work:
+    """What is known of one post so far."""
+
+    job: Job
+    watch: Stopwatch = field(default_factory=Stopwatch)
+    error: BadPost | None = None
+    features: Features = field(default_factory=lambda: Features(frames=()))
+    hate_speech: list[float] = field(default_factory=list)
+    gates: list[GateResult] = field(default_factory=list)  # one for each frame
+    memes: list[MemeResult] = field(default_factory=list)  # one for each frame past the gate
+
+
+class Pipeline:
+    """Safe to call from several threads. Two batches at once keep every core busy."""
+
+    def __init__(self, bundle: Bundle, runtime: Runtime, policy: Policy) -> None:
+        manifest = bundle.manifest
+        self.bundle = bundle
+        self.runtime = runtime
+        self.judge = Judge(model=bundle.name, policy=policy)
+        self.heads = Heads(bundle, runtime.device)
+        self.ocr = Ocr(OcrNetworks.load(runtime))
+        self.gate_encoder = Encoder.load(manifest.gate.encoder, runtime)
+        self.meme_encoder = Encoder.load(manifest.memetag.encoder, runtime)
+        self.features_fingerprint = fingerprint(
+            self.ocr.fingerprint, self.gate_encoder.fingerprint, self.meme_encoder.fingerprint
+        )
+        self.scores_fingerprint = fingerprint(self.features_fingerprint, bundle.digest)
+        self._pool = ThreadPoolExecutor(runtime.threads, "memetag")
+
+    @classmethod
+    def load(cls, settings: ModelSettings) -> Self:
+        bundle = Bundle.open(settings.model)
+        review, block = settings.review_threshold, settings.block_threshold
+        policy = Policy(
+            review=_for_each_score(bundle.manifest.review_threshold if review is None else review),
+            block={} if block is None else _for_each_score(block),
+        )
+        return cls(bundle, Runtime.choose(settings), policy)
+
+    def assess(self, jobs: Sequence[Job]) -> list[Outcome | BadPost]:
+        """A bad post is returned in its place. A fault of our own is raised."""
+        batch = [_Work(job=job) for job in jobs]
+        self._each(self._read, batch)
+
+        with_text = [work for work in batch if work.features.frames and not work.error]
+        with Stopwatch.shared("gate", [work.watch for work in with_text]):
+            gates = iter(self.heads.gate([e for w in with_text for e in self._gate_inputs(w)]))
+        for work in with_text:
+            work.gates = [next(gates) for _ in work.features.frames]
+
+        memes = [work for work in with_text if self._past_gate(work)]
+        if self.meme_encoder.fingerprint != self.gate_encoder.fingerprint:
+            self._each(self._encode_memes, memes)
+            memes = [work for work in memes if not work.error]
+        with Stopwatch.shared("memetag", [work.watch for work in memes]):
+            results = iter(self.heads.memetag([e for w in memes for e in self._meme_inputs(w)]))
+        for work in memes:
+            work.memes = [next(results) for _ in self._past_gate(work)]
+
+        return [work.error or self._outcome(work) for work in batch]
+
+    def _each(self, step: Callable[[_Work], None], batch: Sequence[_Work]) -> None:
+        def guarded(work: _Work) -> None:
+            try:
+                step(work)
+            except BadPost as error:
+                work.error = error
+
+        list(self._pool.map(guarded, batch))
+
+    def _read(self, work: _Work) -> None:
+        content, encoder = work.job.content, self.gate_encoder
+        features = work.job.features or extract(content, self.ocr, encoder, work.watch)
+        work.features = with_embeddings(features, features.frames, content, encoder, work.watch)
+        for text in {frame.text for frame in features.frames}:
+            with work.watch.stage(HATE_SPEECH):
+                if (score := self.heads.hate_speech(text)) is not None:
+                    work.hate_speech.append(score)
+
+    def _encode_memes(self, work: _Work) -> None:
+        frames = [work.features.frames[i] for i in self._past_gate(work)]
+        work.features = with_embeddings(
+            work.features, frames, work.job.content, self.meme_encoder, work.watch
+        )
+
+    def _past_gate(self, work: _Work) -> list[int]:
+        threshold = self.bundle.manifest.gate.threshold
+        return [i for i, gate in enumerate(work.gates) if gate.score >= threshold]
+
+    def _gate_inputs(self, work: _Work) -> list[Embedding]:
+        return [frame.embeddings[self.gate_encoder.fingerprint] for frame in work.features.frames]
+
+    def _meme_inputs(self, work: _Work) -> list[Embedding]:
+        frames = work.features.frames
+        return [frames[i].embeddings[self.meme_encoder.fingerprint] for i in self._past_gate(work)]
+
+    def _outcome(self, work: _Work) -> Outcome:
+        """The worst frame decides."""
+        worst = max(work.memes, key=lambda meme: meme.harmful, default=None)
+        scores = {HARMFUL: worst.harmful} if worst else {}
+        if work.hate_speech:
+            scores[HATE_SPEECH] = max(work.hate_speech)
+        labels = dict(worst.labels) if worst else {}
+        if worst and worst.harmful < self.bundle.manifest.review_threshold:
+            labels.pop("target", None)  # it is learnt from harmful memes, and others have none
+        assessment = Assessment(
+            text=work.features.text,
+            unexamined=work.features.unexamined,
+            is_meme=worst is not None if work.gates else None,
+            gate=max(work.gates, key=lambda gate: gate.score, default=None),
+            scores=scores,
+            risk=max(scores.values(), default=None),
+            labels=labels,
+            tags=worst.tags if worst else (),
+        )
+        return Outcome(
+            features=work.features,
+            assessment=assessment,
+            encoded=work.features is not work.job.features,
+            seconds=dict(work.watch.seconds),
+        )
+
+
+def _for_each_score(threshold: float) -> dict[str, float]:
+    return dict.fromkeys(Scores.model_fields, threshold)
