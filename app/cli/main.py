@@ -7,6 +7,8 @@ import typer
 
 from memetag.cli import streaming
 from memetag.cli.output import printable, stderr
+from memetag.cli.scan import scan
+from memetag.cli.training import evaluate, train
 from memetag.models.errors import MemetagError
 
 app = typer.Typer(
@@ -16,7 +18,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
+app.command()(scan)
 streaming.register(app)
+app.command()(train)
+app.command("eval")(evaluate)
 
 
 def main() -> None:

@@ -1,0 +1,178 @@
+"""Data sets as they are distributed, and users' own, as examples."""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from memetag.models.errors import DataError
+from memetag.models.files import find_images
+from memetag.trainer.examples import (
+    HARM_WORDS,
+    MEME_WORDS,
+    Example,
+    Split,
+    slug,
+    split_in,
+    split_named,
+    yes_or_no,
+)
+from memetag.trainer.tables import Row, is_table, read_table
+
+log = logging.getLogger(__name__)
+
+_IMAGE_FOLDERS = ("", "images", "img", "Images", "Labelled Images")
+_TASKS = ("target", "stance", "humour")
+_ABSENT = {"na", "n/a", "nan", "null"}
+_PRIDEMM = {
+    "target": ["undirected", "individual", "community", "organization"],
+    "stance": ["neutral", "support", "oppose"],
+    "humour": ["no", "yes"],
+}
+_PROBLEMS_SHOWN = 20
+
+
+def read_datasets(paths: Sequence[Path]) -> list[Example]:
+    """Rows that cannot be used are reported and left out; a data set of mostly those is refused."""
+    examples = []
+    for path in paths:
+        found = list(_read(path))
+        usable = [example for example in found if isinstance(example, Example)]
+        problems = [str(problem) for problem in found if isinstance(problem, DataError)]
+        if len(problems) > len(usable):
+            raise DataError(f"Most rows of {path} cannot be used, such as {problems[0]}.")
+        if not usable:
+            raise DataError(
+                f"{path} has no labelled rows: give a CSV or JSON Lines file, a folder of them, "
+                "or a folder with `harmful` and `harmless` folders of images."
+            )
+        report(problems)
+        examples += usable
+    # Hateful Memes lists some images in both of its dev files.
+    return list({repr((replace(e, where=""), e.text)): e for e in examples}.values())
+
+
+def report(problems: Sequence[str]) -> None:
+    for problem in problems[:_PROBLEMS_SHOWN]:
+        log.warning("Left out %s.", problem)
+    if len(problems) > _PROBLEMS_SHOWN:
+        log.warning("Left out %d more rows.", len(problems) - _PROBLEMS_SHOWN)
+
+
+def _read(path: Path) -> Iterator[Example | DataError]:
+    if not path.exists():
+        raise DataError(f"{path} does not exist: give a data set's folder or file.")
+    if not path.is_dir():
+        if not is_table(path):
+            raise DataError(f"{path} is not a .csv, .tsv or .jsonl file: save it as one.")
+        yield from _table(path)
+    elif tables := [file for file in _entries(path) if is_table(file)]:
+        for table in tables:
+            yield from _table(table)
+    else:
+        yield from _class_folders(path, path.resolve().name, None)
+
+
+def _entries(folder: Path) -> list[Path]:
+    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "~$")))
+
+
+def _class_folders(root: Path, source: str, split: Split | None) -> Iterator[Example | DataError]:
+    for folder in filter(Path.is_dir, _entries(root)):
+        name = slug(folder.name)
+        if name in HARM_WORDS or name in MEME_WORDS:
+            for image in find_images([folder]):
+                yield Example(
+                    source=source,
+                    where=str(image),
+                    split=split,
+                    image=image,
+                    harmful=HARM_WORDS.get(name),
+                    meme=MEME_WORDS.get(name),
+                )
+        elif split is None and split_in(name):
+            yield from _class_folders(folder, source, split_in(name))
+        else:
+            yield DataError(f"{folder}: unknown class; name it harmful, harmless, meme or not_meme")
+
+
+def _table(path: Path) -> Iterator[Example | DataError]:
+    rows = list(read_table(path))
+    good = [row for _, row in rows if isinstance(row, dict)]
+    pridemm = any(row.keys() >= {"image", "stance", "humour", "split"} for row in good)
+    if pridemm and not any(_locate(path.parent, row.get("image", "")) for row in good):
+        log.warning("%s has no images beside it: its text is used alone.", path)
+        for cells in good:
+            cells.pop("image", None)
+    if good and not any(row.keys() & {"harmful", "meme"} for row in good):
+        log.warning("%s has no `label` column, and is left out.", path)
+        return
+    with_images = any("image" in row for row in good)
+    for number, row in rows:
+        try:
+            if isinstance(row, DataError):
+                raise row
+            if with_images and "image" not in row:
+                raise DataError("no image is named")
+            yield _example(path, number, _decoded(row) if pridemm else row)
+        except DataError as problem:
+            yield DataError(f"{path}:{number}: {problem}")
+
+
+def _decoded(row: Row) -> Row:
+    """PrideMM numbers its classes."""
+    for task, classes in _PRIDEMM.items():
+        codes = {f"{i}{end}": name for i, name in enumerate(classes) for end in ("", ".0")}
+        if row.get(task) in codes:
+            row[task] = codes[row[task]]
+    return row
+
+
+def _example(path: Path, number: int, row: Row) -> Example:
+    image = None
+    if "image" in row and not (image := _locate(path.parent, row["image"])):
+        raise DataError(f"the image {row['image']!r} is missing")
+    if not image and "text" not in row:
+        raise DataError("no image and no text")
+    harm, _, target = row.get("harmful", "").partition(",")  # HarMeme's [harm level, target]
+    tasks = {name.removeprefix("label_"): slug(row[name]) for name in _task_columns(row)}
+    if target.strip() and slug(harm) in HARM_WORDS:
+        tasks["target"] = slug(target)
+    else:
+        harm = row.get("harmful", "")
+    example = Example(
+        source=row.get("source") or _source(path),
+        where=f"{path}:{number}",
+        split=split_named(row["split"]) if "split" in row else split_in(path.name),
+        image=image,
+        text=row.get("overlay_text" if image else "text"),
+        harmful=yes_or_no(harm, HARM_WORDS) if harm and slug(harm) not in _ABSENT else None,
+        meme=yes_or_no(row["meme"], MEME_WORDS) if "meme" in row else None,
+        tasks=tasks,
+        keywords=tuple(filter(None, map(str.strip, row.get("keywords", "").split(",")))),
+        group=row.get("group"),
+    )
+    if example.harmful is None and example.meme is None and not tasks:
+        raise DataError("no label")
+    return example
+
+
+def _task_columns(row: Row) -> Iterable[str]:
+    return (
+        name
+        for name, value in row.items()
+        if (name in _TASKS or name.startswith("label_"))
+        and name != "label_harmful"
+        and slug(value) not in _ABSENT
+    )
+
+
+def _source(path: Path) -> str:
+    """A file for one split belongs to its folder's data set."""
+    return path.resolve().parent.name if split_in(path.name) else slug(path.name.split(".")[0])
+
+
+def _locate(folder: Path, name: str) -> Path | None:
+    candidates = (folder / inner / name.replace("\\", "/") for inner in _IMAGE_FOLDERS)
+    return next(filter(os.path.isfile, candidates), None)

@@ -1,0 +1,63 @@
+"""Features on disk, by content hash: a run resumes, and a refresh encodes only what is new."""
+
+import sqlite3
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+from memetag.models.encoder import Encoder
+from memetag.models.errors import SetupError
+from memetag.models.extraction import extract, with_embeddings
+from memetag.models.features import Features
+from memetag.models.ocr import Ocr
+from memetag.models.post import Content
+from memetag.models.stopwatch import Stopwatch
+
+_FILE = "features-v1.sqlite"
+
+
+class FeatureStore:
+    """Rows are keyed by the OCR's fingerprint; each holds embeddings by the encoder's."""
+
+    def __init__(self, folder: Path, ocr: Ocr) -> None:
+        self._file = folder / _FILE
+        self._ocr = ocr
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._execute("PRAGMA journal_mode = WAL")
+            self._execute(
+                "CREATE TABLE IF NOT EXISTS features "
+                "(content TEXT, ocr TEXT, value BLOB, PRIMARY KEY (content, ocr))"
+            )
+            self._execute(
+                "CREATE TABLE IF NOT EXISTS descriptions "
+                "(sha256 TEXT, model TEXT, value BLOB, PRIMARY KEY (sha256, model))"
+            )
+        except (OSError, sqlite3.Error) as error:
+            raise SetupError(f"Cannot open {self._file} ({error}): set --cache-dir.") from error
+
+    def features(self, content: Content, encoders: Sequence[Encoder]) -> Features:
+        """Stored features, with whatever they lack computed and stored. Raises BadPost."""
+        key = (content.key, self._ocr.fingerprint)
+        row = self._execute("SELECT value FROM features WHERE content = ? AND ocr = ?", *key)
+        stored = Features.from_bytes(row[0]) if row else None
+        watch = Stopwatch()
+        features = stored or extract(content, self._ocr, encoders[0], watch)
+        for encoder in encoders:
+            features = with_embeddings(features, features.frames, content, encoder, watch)
+        if features is not stored:
+            self._execute("REPLACE INTO features VALUES (?, ?, ?)", *key, features.to_bytes())
+        return features
+
+    def description(self, sha256: str, model: str) -> str | None:
+        query = "SELECT value FROM descriptions WHERE sha256 = ? AND model = ?"
+        row = self._execute(query, sha256, model)
+        return row[0].decode() if row else None
+
+    def keep_description(self, sha256: str, model: str, text: str) -> None:
+        self._execute("REPLACE INTO descriptions VALUES (?, ?, ?)", sha256, model, text.encode())
+
+    def _execute(self, statement: str, *values: str | bytes) -> tuple[bytes] | None:
+        with closing(sqlite3.connect(self._file, timeout=60, isolation_level=None)) as database:
+            row: tuple[bytes] | None = database.execute(statement, values).fetchone()
+            return row

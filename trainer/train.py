@@ -1,0 +1,188 @@
+"""From data sets to a bundle, in one run."""
+
+import logging
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from memetag.models import bundle as files
+from memetag.models.bundle import Bundle, check_destination
+from memetag.models.encoder import Encoder
+from memetag.models.errors import DataError
+from memetag.models.manifest import Manifest
+from memetag.models.pipeline import Pipeline
+from memetag.models.policy import Policy
+from memetag.models.post import Content
+from memetag.models.runtime import Runtime
+from memetag.trainer.card import model_card
+from memetag.trainer.datasets import read_datasets
+from memetag.trainer.evaluation import assess
+from memetag.trainer.examples import Example
+from memetag.trainer.fit_gate import fit_gate
+from memetag.trainer.fit_memetag import fit_memetag, split_memes
+from memetag.trainer.fit_text import fit_text
+from memetag.trainer.fitting import Fitted
+from memetag.trainer.keywords import keywords_for
+from memetag.trainer.samples import Progress, Sample, Sampler, content_of, shrunk
+from memetag.trainer.settings import DEFAULT_ENCODER, TrainSettings
+from memetag.trainer.splits import leaks, near_copies, with_splits
+
+log = logging.getLogger(__name__)
+
+_THUMBNAIL_SIDES = (224, 400)
+_LEAKS_SHOWN = 10
+
+
+def train(
+    data: Sequence[Path],
+    out: Path,
+    base: Bundle | None,
+    settings: TrainSettings,
+    progress: Progress,
+) -> Bundle:
+    """Train each part that there is data for, keep the others from `base`, and save the bundle."""
+    check_destination(out)
+    examples = read_datasets(data)
+    images = [e for e in examples if e.image]
+    texts = [e for e in examples if not e.image and e.harmful is not None]
+    has_gate_data = any(e.meme is False for e in images)
+    has_memes = any(_is_labelled_meme(e) for e in images)
+    if not base and not (has_gate_data and has_memes):
+        lacking = "memes labelled harmful or not" if has_gate_data else "non-memes for the gate"
+        raise DataError(f"The data has no {lacking}: add some, or keep that part: --from default.")
+    if not (has_gate_data or has_memes or texts):
+        raise DataError("The data has no harm labels and no non-memes: there is nothing to train.")
+
+    runtime = Runtime.choose(settings)
+    sampler = Sampler.load(runtime, progress)
+    gate_encoder, meme_encoder = (
+        Encoder.load(name, runtime) for name in _encoders(base, settings, has_gate_data, has_memes)
+    )
+    samples = _with_text(sampler.encode("Reading images", images, [gate_encoder]))
+    samples = _split(samples, gate_encoder, settings.seed) if samples else []
+
+    if has_gate_data:
+        rows = [s for s in samples if s.example.meme is not None]
+        rows += _thumbnails(rows, gate_encoder, sampler)
+        gate = fit_gate(rows, gate_encoder, settings, progress)
+    elif base:
+        gate = Fitted(base.manifest.gate, _kept(base, files.GATE))
+
+    memes = [s for s in samples if _is_labelled_meme(s.example) and s.example.split != "test"]
+    if has_memes:
+        if meme_encoder is not gate_encoder:
+            memes = sampler.encode("Encoding memes", [s.example for s in memes], [meme_encoder])
+        training, validation = split_memes(memes)
+        keywords = keywords_for(training, meme_encoder, settings, sampler)
+        memetag = fit_memetag(training, validation, keywords, meme_encoder, settings, progress)
+    elif base:
+        memetag = Fitted(base.manifest.memetag, _kept(base, files.MEMETAG))
+
+    text = None
+    if texts:
+        texts = with_splits(texts, [(e.text or "").casefold() for e in texts], settings.seed)
+        text = fit_text(texts + _everyday_texts(samples), settings, runtime, progress)
+    elif base and base.manifest.hate_speech:
+        kept = _kept(base, files.HATE_SPEECH, files.HATE_SPEECH_TOKENIZER)
+        text = Fitted(base.manifest.hate_speech, kept)
+
+    manifest = Manifest(
+        name=out.resolve().name,
+        gate=gate.part,
+        memetag=memetag.part,
+        hate_speech=text.part if text else None,
+        review_threshold=base.manifest.review_threshold if base else 1,
+        false_positive_rate=base.manifest.false_positive_rate if base else 0,
+    )
+    bundle = Bundle.of(manifest, gate.files | memetag.files | (text.files if text else {}))
+    if has_memes:
+        bundle = _with_threshold(bundle, memes, runtime, settings, progress)
+    bundle.save(out, model_card(bundle, base))
+    return bundle
+
+
+def _is_labelled_meme(example: Example) -> bool:
+    return example.meme is not False and (example.harmful is not None or bool(example.tasks))
+
+
+def _encoders(
+    base: Bundle | None, settings: TrainSettings, new_gate: bool, new_memetag: bool
+) -> tuple[str, str]:
+    """A part that is kept keeps its encoder."""
+    gate = base.manifest.gate.encoder if base else settings.encoder or DEFAULT_ENCODER
+    memetag = base.manifest.memetag.encoder if base else DEFAULT_ENCODER
+    for flag, wanted, current, retrained in (
+        ("--gate-encoder", settings.gate_encoder, gate, new_gate),
+        ("--encoder", settings.encoder, memetag, new_memetag),
+    ):
+        if wanted not in (None, current) and not retrained:
+            raise DataError(f"{flag} changes a part that there is no data to train: add its data.")
+    return settings.gate_encoder or gate, settings.encoder or memetag
+
+
+def _kept(base: Bundle, *names: str) -> dict[str, bytes]:
+    log.info("Keeping %s from %s.", names[0], base.name)
+    return {name: base.files[name] for name in names}
+
+
+def _with_text(samples: Sequence[Sample]) -> list[Sample]:
+    kept = [sample for sample in samples if sample.features.frames]
+    if len(kept) < len(samples):
+        log.info("%d images have no text, so no model sees them.", len(samples) - len(kept))
+    return kept
+
+
+def _split(samples: Sequence[Sample], encoder: Encoder, seed: int) -> list[Sample]:
+    groups = near_copies([sample.embedding(encoder) for sample in samples])
+    examples = with_splits([sample.example for sample in samples], groups, seed)
+    leaked = {samples[i].sha256: (examples[i], copy) for i, copy in leaks(examples, groups).items()}
+    if leaked:
+        log.warning("%d validation or test images have a near-copy in training:", len(leaked))
+    for rank, (example, copy) in enumerate(leaked.values()):
+        level = logging.WARNING if rank < _LEAKS_SHOWN else logging.DEBUG
+        log.log(level, "  %s is like %s", example.where, copy.where)
+    return [replace(s, example=e) for s, e in zip(samples, examples, strict=True)]
+
+
+def _thumbnails(samples: Sequence[Sample], encoder: Encoder, sampler: Sampler) -> list[Sample]:
+    """Small copies of the non-memes: scraped memes are often thumbnails, and size is no clue."""
+
+    def thumbnail(example: Example) -> Content:
+        content = content_of(example)
+        side = random.Random(content.sha256).randint(*_THUMBNAIL_SIDES)
+        return replace(content, image=shrunk(content, side))
+
+    others = [s.example for s in samples if not s.example.meme and s.example.split == "train"]
+    small = sampler.encode("Reading thumbnails", others, [encoder], thumbnail)
+    return [sample for sample in small if sample.features.frames]
+
+
+def _everyday_texts(samples: Sequence[Sample]) -> list[Example]:
+    """The text model reads posters, charts and receipts too, so it must have seen some."""
+    return [
+        replace(sample.example, image=None, text=sample.features.text, harmful=False)
+        for sample in samples
+        if sample.example.meme is False
+        and not sample.example.harmful
+        and sample.example.split == "train"
+    ]
+
+
+def _with_threshold(
+    bundle: Bundle,
+    memes: Sequence[Sample],
+    runtime: Runtime,
+    settings: TrainSettings,
+    progress: Progress,
+) -> Bundle:
+    """The lowest threshold that flags at most the stated share of harmless validation memes."""
+    harmless = [s for s in memes if s.example.split == "val" and s.example.harmful is False]
+    pipeline = Pipeline(bundle, runtime, Policy(review={}, block={}))
+    risks = sorted(found.risk or 0.0 for found in assess(pipeline, harmless, progress))
+    highest_allowed = risks[-1 - int(settings.false_positive_rate * len(risks))]
+    chosen = {
+        "review_threshold": min(1.0, round(highest_allowed + 1e-6, 6)),
+        "false_positive_rate": settings.false_positive_rate,
+    }
+    return replace(bundle, manifest=bundle.manifest.model_copy(update=chosen))
