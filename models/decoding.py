@@ -10,7 +10,7 @@ import filetype
 import numpy as np
 import pillow_heif
 from numpy.typing import NDArray
-from PIL import Image, ImageFile, ImageOps, ImageSequence, UnidentifiedImageError
+from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 from memetag.models.errors import BadPost
 from memetag.models.post import check_size
@@ -18,6 +18,7 @@ from memetag.models.post import check_size
 Picture = NDArray[np.uint8]  # (height, width, 3) RGB
 
 MAX_PIXELS = 120_000_000  # of one frame; phones take up to 108 megapixels
+MAX_SIDE = 65_535
 MAX_FRAMES = 2_000
 MAX_ANIMATION_PIXELS = 1_000_000_000  # of all frames together
 
@@ -27,9 +28,9 @@ _DETECTION_SIDE, _READING_DETAIL = 512, 2.75
 # Frames are the same if no cell of a grid this fine differs by more than the tolerance.
 _GRID, _SAME_FRAME = 96, 12
 _SAME_COLOUR = 12
+_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 
 pillow_heif.register_heif_opener(thumbnails=False)
-ImageFile.LOAD_TRUNCATED_IMAGES = True  # a browser shows what there is of a file cut short
 cv2.setNumThreads(0)  # the parallelism is across posts
 
 
@@ -41,6 +42,9 @@ def pictures(data: bytes) -> Iterator[Picture]:
     check_size(len(data))
     if not data:
         raise BadPost("empty_image", "The post holds no image.")
+    # A browser shows what there is of a JPEG cut short. Given an end, the decoder does too.
+    if cut_short := data.startswith(_JPEG_START) and not data.endswith(_JPEG_END):
+        data += _JPEG_END
     seen: list[Picture] = []
     with _decoder_errors(data), Image.open(io.BytesIO(data), formats=FORMATS) as image:
         _check_limits(image)
@@ -51,6 +55,8 @@ def pictures(data: bytes) -> Iterator[Picture]:
             _check_pixels(frame)  # a TIFF's pages and a GIF's frames can outgrow the first
             for picture in _as_shown(frame):
                 cells = _grid(picture)
+                if cut_short and (cells == 128).mean() > 0.9:  # the decoder's grey filling
+                    raise BadPost("corrupt_image", "The JPEG ends before its picture begins.")
                 if all(cv2.absdiff(cells, other).max() > _SAME_FRAME for other in reversed(seen)):
                     seen.append(cells)
                     yield _without_border(picture)
@@ -96,13 +102,13 @@ def _unidentified(data: bytes) -> BadPost:
 def _too_many_pixels() -> BadPost:
     return BadPost(
         "too_many_pixels",
-        f"The image is over the limit of {MAX_PIXELS:,} pixels in a frame "
+        f"The image is over the limit of {MAX_SIDE:,} pixels on a side, {MAX_PIXELS:,} in a frame "
         f"or {MAX_ANIMATION_PIXELS:,} in all.",
     )
 
 
 def _check_pixels(image: Image.Image) -> None:
-    if image.width * image.height > MAX_PIXELS:
+    if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
         raise _too_many_pixels()
 
 

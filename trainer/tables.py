@@ -67,10 +67,11 @@ def _cell(value: object) -> str:
 
 def _csv_rows(path: Path, lines: list[str]) -> Iterator[tuple[int, Row | DataError]]:
     start, separator = _header(path, lines)
-    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True)
-    header = next(reader)
-    number = start + reader.line_num + 1
+    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
+    number = start + 1
     try:
+        header = next(reader)
+        number = start + reader.line_num + 1
         for cells in reader:
             if any(cell.strip() for cell in cells[len(header) :]):
                 yield number, DataError(f"more cells than columns; quote text with {separator!r}")

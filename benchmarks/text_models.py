@@ -1,0 +1,41 @@
+"""Base models for `hate_speech`, each fine-tuned alike on a sample: accuracy against speed.
+
+python benchmarks/text_models.py TRAINING.jsonl HELD_OUT.jsonl ROWS MODEL...
+"""
+
+import random
+import sys
+import time
+from pathlib import Path
+
+from sklearn.metrics import roc_auc_score
+
+from memetag.cli.output import progress
+from memetag.models.bundle import HATE_SPEECH, HATE_SPEECH_TOKENIZER
+from memetag.models.heads import TextModel
+from memetag.models.runtime import Runtime
+from memetag.trainer.datasets import read_datasets
+from memetag.trainer.fit_text import fit_text
+from memetag.trainer.fitting import of_split
+from memetag.trainer.settings import TrainSettings
+
+training, held_out, rows, *models = sys.argv[1:]
+rng = random.Random(0)
+examples = read_datasets([Path(training)])
+examples = rng.sample(of_split(examples, "train"), int(rows)) + rng.sample(
+    of_split(examples, "val"), 1000
+)
+outside = rng.sample(of_split(read_datasets([Path(held_out)]), "val"), 1000)
+
+print("| Base model | Validation AUROC | Held-out corpus AUROC | CPU-ms a text | MB |")
+for name in models:
+    settings = TrainSettings(text_model=name, text_epochs=1)
+    fitted = fit_text(examples, settings, Runtime.choose(settings), progress)
+    network = fitted.files[HATE_SPEECH]
+    model = TextModel(network, fitted.files[HATE_SPEECH_TOKENIZER], fitted.part.window)
+    start = time.thread_time()
+    margins = [model.margin(example.text) for example in outside]
+    milliseconds = 1000 * (time.thread_time() - start) / len(outside)
+    auroc = roc_auc_score([example.harmful for example in outside], margins)
+    inside = fitted.part.validation["auroc"]
+    print(f"| {name} | {inside:.3f} | {auroc:.3f} | {milliseconds:.1f} | {len(network) >> 20} |")

@@ -1,0 +1,62 @@
+import json
+from datetime import UTC, datetime
+
+import pytest
+
+from memetag.models.assessment import Assessment
+from memetag.models.errors import BadPost
+from memetag.models.policy import Policy
+from memetag.models.post import Content, Envelope, Source
+from memetag.models.verdict import Judge
+
+POLICY = Policy(review={"harmful": 0.5, "hate_speech": 0.5}, block={"hate_speech": 0.9})
+JUDGE = Judge(model="test", policy=POLICY)
+
+
+def meme(**scores):
+    return Assessment(text="words", is_meme=True, scores=scores)
+
+
+@pytest.mark.parametrize(
+    ("assessment", "expected"),
+    [
+        (Assessment(), ("skip", ["no_text"])),
+        (Assessment(unexamined=("frames",)), ("review", ["unexamined"])),
+        (Assessment(text="words", is_meme=False), ("allow", ["not_meme"])),
+        (meme(harmful=0.49), ("allow", [])),
+        (meme(harmful=0.5), ("review", ["harmful"])),
+        (meme(harmful=1.0, hate_speech=0.6), ("review", ["harmful", "hate_speech"])),
+        (meme(harmful=0.6, hate_speech=0.9), ("block", ["hate_speech"])),
+    ],
+)
+def test_decisions(assessment, expected):
+    assert POLICY.decide(assessment) == expected
+
+
+def test_what_was_not_computed_is_null():
+    envelope = Envelope(id="a", posted_at=datetime(2027, 1, 2, 8, 0, 0, 120500, UTC))
+    verdict = json.loads(JUDGE.verdict(envelope, None, BadPost("x", "Why.")).model_dump_json())
+    assert verdict["error"] == {"code": "x", "message": "Why."}
+    assert verdict["scores"] == {"harmful": None, "hate_speech": None}
+    assert [verdict[name] for name in ("risk", "is_meme", "gate", "text", "match")] == [None] * 5
+    assert verdict["posted_at"] == "2027-01-02T08:00:00.120Z"
+
+
+def test_verdict_id_repeats_only_for_the_same_record_and_decision():
+    def verdict_id(offset, score):
+        envelope = Envelope(id="a", source=Source(topic="t", partition=0, offset=offset))
+        return JUDGE.verdict(envelope, "sha", meme(harmful=score)).verdict_id
+
+    assert verdict_id(1, 0.1) == verdict_id(1, 0.2)
+    assert len({verdict_id(1, 0.1), verdict_id(2, 0.1), verdict_id(1, 0.7)}) == 3
+
+
+def test_a_score_that_is_not_finite_cannot_be_held():
+    with pytest.raises(ValueError):
+        meme(harmful=float("nan"))
+
+
+def test_overlay_text_is_part_of_the_key_unless_blank():
+    keys = [Content(image=b"x", overlay_text=text).key for text in (None, " \n", "a", "b")]
+    assert keys[0] == keys[1]
+    assert len(set(keys)) == 3

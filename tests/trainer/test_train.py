@@ -1,0 +1,162 @@
+"""Training and evaluation from end to end, on drawn images whose "harm" is talk of storms."""
+
+import csv
+import json
+import shutil
+
+import pytest
+from pictures import card, encode
+from typer.testing import CliRunner
+
+import memetag
+from memetag.cli.main import app
+from memetag.cli.output import progress
+from memetag.models.bundle import GATE, HATE_SPEECH, MEMETAG, Bundle
+from memetag.models.errors import DataError
+from memetag.models.settings import CacheSettings
+from memetag.samples import draw_meme
+from memetag.trainer import fit_text, store
+from memetag.trainer.settings import TrainSettings
+from memetag.trainer.train import train
+
+THINGS = ["dog", "cat", "bus", "town", "farm", "ship", "road", "park", "lake", "shop", "barn", "mill", "tent", "pier"]
+STORM, CALM = "a violent storm wrecks the {}", "a sunny picnic near the {}"
+
+
+def write(file, rows):
+    with file.open("w", newline="") as out:
+        writer = csv.DictWriter(out, rows[0])
+        writer.writeheader()
+        writer.writerows(rows)
+    return file
+
+
+def split(i):
+    return "train" if i < 8 else "val" if i < 11 else "test"
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    memes, others = [], []
+    for i, thing in enumerate(THINGS):
+        for harmful, caption in enumerate([CALM, STORM]):
+            name = f"{thing}{harmful}.jpg"
+            (folder / name).write_bytes(draw_meme(caption.format(thing), seed=i))
+            target = ["animal", "place"][i > 1] if harmful else ""
+            row = {"image": name, "label": harmful, "meme": 1, "target": target}
+            memes.append(row | {"split": split(i)})
+        (folder / f"{thing}.png").write_bytes(encode(card(f"Invoice {i}: one {thing}", (400, 200))))
+        others.append({"image": f"{thing}.png", "meme": 0, "split": split(i)})
+    write(folder / "memes.csv", memes)
+    write(folder / "others.csv", others)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def settings(tmp_path_factory):
+    """A store of its own, with the converted models shared."""
+    cache, shared = tmp_path_factory.mktemp("cache"), CacheSettings().cache_dir / "converted"
+    shared.mkdir(parents=True, exist_ok=True)
+    (cache / "converted").symlink_to(shared)
+    (cache / "words.txt").write_text("\n".join([*THINGS, "storm", "picnic"]))
+    return TrainSettings(cache_dir=cache, vocabulary=cache / "words.txt")
+
+
+@pytest.fixture(scope="module")
+def bundle(data, settings, tmp_path_factory):
+    out = tmp_path_factory.mktemp("bundles") / "storms"
+    train([data], out, None, settings, progress)
+    return out
+
+
+def test_the_bundle_judges_memes_that_it_has_not_seen(bundle):
+    images = [draw_meme(caption.format("zoo"), seed=99) for caption in (STORM, CALM)]
+    images.append(encode(card("Invoice 99: one zoo", (400, 200))))
+    storm, calm, invoice = memetag.Moderator.load(bundle).moderate(images)
+    assert (storm.decision, storm.labels) == ("review", {"target": "place"})
+    assert "storm" in storm.tags
+    assert calm.scores.harmful < 0.2
+    assert invoice.is_meme is False
+    assert storm.model.startswith("storms-")
+
+
+def test_a_second_run_reads_no_image_again_and_gives_the_same_bundle(
+    data, settings, bundle, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(store, "extract", lambda *_: pytest.fail("an image was read again"))
+    again = train([data], tmp_path / "storms", None, settings, progress)
+    assert again.digest == Bundle.open(bundle).digest
+
+
+def test_a_refresh_keeps_the_parts_that_have_no_data(data, settings, tmp_path):
+    base = Bundle.open()
+    refreshed = train([data / "memes.csv"], tmp_path / "new", base, settings, progress)
+    changed = {name for name, weights in refreshed.files.items() if weights != base.files[name]}
+    assert changed == {MEMETAG}
+    assert refreshed.files.keys() >= {GATE, HATE_SPEECH}
+    assert base.name in (tmp_path / "new" / "MODEL_CARD.md").read_text()
+
+
+def test_the_cca_gate_can_be_served(data, settings, tmp_path):
+    train([data], tmp_path / "cca", None, settings.model_copy(update={"gate": "cca"}), progress)
+    verdicts = memetag.Moderator.load(tmp_path / "cca").moderate(
+        [data / "dog0.jpg", data / "dog.png"]
+    )
+    assert [verdict.is_meme for verdict in verdicts] == [True, False]
+
+
+def test_missing_gate_data_names_the_way_out(data, settings, tmp_path):
+    with pytest.raises(DataError, match="--from default"):
+        train([data / "memes.csv"], tmp_path / "new", None, settings, progress)
+
+
+def test_the_text_model_learns_and_resumes(bundle, settings, tmp_path, monkeypatch, caplog):
+    rows = [
+        {"text": caption.format(f"{a} {b}"), "label": harmful}
+        for harmful, caption in enumerate([CALM, STORM])
+        for a in THINGS
+        for b in THINGS[:6]
+    ]
+    small = settings.model_copy(update={"text_model": "sentence-transformers/all-MiniLM-L6-v2"})
+    run = [write(tmp_path / "texts.csv", rows)], tmp_path / "new", Bundle.open(bundle), small
+
+    def save_and_stop(*arguments, save=fit_text._save):
+        save(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(fit_text, "_CHECKPOINT_SECONDS", 0)
+        patch.setattr(fit_text, "_save", save_and_stop)
+        train(*run, progress)
+    with caplog.at_level("INFO", "memetag"):
+        train(*run, progress)
+    assert "resumes" in caplog.text
+    posts = [memetag.Post(draw_meme(""), overlay_text=c.format("zoo")) for c in (STORM, CALM)]
+    storm, calm = memetag.Moderator.load(tmp_path / "new").moderate(posts)
+    assert storm.scores.hate_speech > 0.8 > 0.2 > calm.scores.hate_speech
+
+
+def test_eval_writes_its_figures_and_a_page_where_names_stay_text(data, settings, bundle, tmp_path):
+    shutil.copy(data / "pier1.jpg", tmp_path / "<b>.jpg")
+    wrong = write(tmp_path / "wrong.csv", [{"image": "<b>.jpg", "label": 0, "source": "<i>"}])
+    arguments = [
+        data,
+        wrong,
+        "--model",
+        bundle,
+        "--out",
+        tmp_path,
+        "--cache-dir",
+        settings.cache_dir,
+    ]
+    result = CliRunner().invoke(app, ["eval", *map(str, arguments)], catch_exceptions=False)
+    figures = json.loads((tmp_path / "eval.json").read_text())
+    assert figures["pipeline"]["memes"]["rows"] == 6
+    assert figures["pipeline"]["memes"]["metrics"]["auroc"]["value"] == 1
+    assert figures["pipeline"]["<i>"]["confusion"] == [[0, 1], [0, 0]]
+    assert figures["gate"]["(all)"]["rows"] == 9
+    assert "GATE" in result.stdout
+    page = (tmp_path / "report.html").read_text()
+    assert "&lt;i&gt;: &lt;b&gt;.jpg" in page
+    assert "<b>" not in page
