@@ -46,10 +46,10 @@ def ended(processes: list[psutil.Process]) -> bool:
     return True
 
 
-def plain_picture(shade: int = 0) -> bytes:
+def plain_picture(shade: int = 0, side: int = 32) -> bytes:
     """A tiny PNG with no text, different for each shade."""
     file = io.BytesIO()
-    Image.new("RGB", (32, 32), tuple(shade.to_bytes(3))).save(file, "PNG")
+    Image.new("RGB", (side, side), tuple(shade.to_bytes(3))).save(file, "PNG")
     return file.getvalue()
 
 

@@ -9,9 +9,9 @@ routes records to the agent, while fetching, rebalancing and committing follow a
 
 import asyncio
 import logging
+from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, TypeVar
 
 import faust
@@ -35,12 +35,18 @@ _COMMIT_SECONDS = 5
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+Fetched = dict[TopicPartition, list[ConsumerRecord]]
 
 
 class Delivery(Message):
-    __slots__ = ("record", "ticket")
-    record: Record
-    ticket: Ticket
+    """One fetch from one partition.
+
+    Faust hands over one event for each turn of the event loop. With an event for each record,
+    posts would reach Redis and the producer a few at a time, and reposts would cost twice as much.
+    """
+
+    __slots__ = ("records",)
+    records: deque[tuple[Record, Ticket]]
 
 
 class App(faust.App):
@@ -58,7 +64,7 @@ class App(faust.App):
         super().__init__(
             settings.group,
             broker="kafka://unused",  # `_Thread` connects
-            datadir=Path(),
+            env_prefix="MEMETAG_FAUST_",  # or it would take another program's BROKER_URL
             loop=asyncio.get_running_loop(),
             key_serializer="raw",
             value_serializer="raw",
@@ -76,7 +82,8 @@ class App(faust.App):
         async def posts(stream: StreamT[bytes]) -> None:
             async for event in stream.events():
                 assert isinstance(event.message, Delivery)
-                await admit(event.message.record, event.message.ticket)
+                while event.message.records:  # popped, so that each is freed once it is judged
+                    await admit(*event.message.records.popleft())
 
         self.reader = Consumer(
             self.transport,
@@ -186,7 +193,7 @@ class Consumer(driver.Consumer):
                 hold = ledger.open_records[self.app.settings.retries] >= MAX_OPEN_RETRIES
                 await self._route(*await self._on_thread(self._fetch(hold_retries=hold)))
 
-    async def _fetch(self, *, hold_retries: bool) -> tuple[Ledger, list[ConsumerRecord]]:
+    async def _fetch(self, *, hold_retries: bool) -> tuple[Ledger, Fetched]:
         """On the consumer's thread. None returns in a rebalance, where the ledger is replaced."""
         retries = {p for p in self._kafka.assignment() if p.topic == self.app.settings.retries}
         (self._kafka.pause if hold_retries else self._kafka.resume)(*retries)
@@ -197,30 +204,32 @@ class Consumer(driver.Consumer):
         except errors.OffsetOutOfRangeError as error:
             await self._recover(*error.args[0].popitem())
         else:
-            return self.ledger, [record for records in fetched.values() for record in records]
-        return self.ledger, []
+            return self.ledger, fetched
+        return self.ledger, {}
 
-    async def _route(self, ledger: Ledger, fetched: list[ConsumerRecord]) -> None:
+    async def _route(self, ledger: Ledger, fetched: Fetched) -> None:
         if fetched:
             await ledger.assigned.wait()
-        for item in fetched:
+        for (topic, number), items in fetched.items():
             if ledger.closed or self._leaving:
                 return
-            record, partition = kafka.to_record(item), TP(item.topic, item.partition)
+            partition, first = TP(topic, number), items[0]
             message = Delivery(
                 *partition,
-                item.offset,
-                item.timestamp / 1000,
-                item.timestamp_type,
-                item.headers,
-                item.key,
-                item.value,
+                first.offset,
+                first.timestamp / 1000,
+                first.timestamp_type,
+                headers=None,
+                key=None,
+                value=None,
                 checksum=None,
                 tp=partition,
                 generation_id=self.app.consumer_generation_id,
             )
-            message.record = record
-            message.ticket = ledger.open(partition, item.offset, record.size, record.posted_at)
+            message.records = deque(
+                (r, ledger.open(partition, r.source.offset, r.size, r.posted_at))
+                for r in map(kafka.to_record, items)
+            )
             await self.callback(message)
 
     async def _recover(self, partition: TopicPartition, wanted: int) -> None:

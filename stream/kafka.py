@@ -77,7 +77,9 @@ def new_consumer(settings: KafkaSettings, **more: Any) -> AIOKafkaConsumer:
 def new_producer(settings: KafkaSettings) -> AIOKafkaProducer:
     # Not idempotent: aiokafka spends a sequence number on a record that the broker refuses as too
     # large, and the broker then refuses all that follow it.
-    return AIOKafkaProducer(**options(settings), acks="all", max_request_size=MAX_MESSAGE_BYTES)
+    return AIOKafkaProducer(
+        **options(settings), acks="all", max_batch_size=2**16, max_request_size=MAX_MESSAGE_BYTES
+    )
 
 
 def to_record(fetched: ConsumerRecord) -> Record:
@@ -99,7 +101,7 @@ def explained(settings: KafkaSettings) -> Iterator[None]:
         error = raised
         while isinstance(error, ExceptionGroup):
             error = error.exceptions[0]
-        if isinstance(error, MemetagError):
+        if isinstance(error, MemetagError | BrokenPipeError):
             raise error from None
         if not isinstance(error, errors.KafkaError):
             raise

@@ -13,6 +13,7 @@ from urllib.parse import quote
 from weakref import WeakValueDictionary
 
 import aiohttp
+from aiohttp.http import HttpProcessingError
 from yarl import URL
 
 from memetag.models.errors import BadPost
@@ -129,11 +130,12 @@ class Links:
                         file.write(chunk)
         except TimeoutError:
             raise Unavailable(f"{url.raw_host} did not answer in time") from None
-        except (aiohttp.ClientError, ValueError) as error:
-            # A certificate error is both. A plain ValueError is a URL that HTTP cannot carry.
-            if isinstance(error, aiohttp.InvalidURL) or not isinstance(error, aiohttp.ClientError):
-                raise BadPost("invalid_url", "image_url is not a valid URL.") from None
+        except (aiohttp.ClientError, HttpProcessingError) as error:
             raise Unavailable(f"{url.raw_host} failed with {type(error).__name__}") from None
+        except OSError as error:
+            raise Unavailable(f"The temporary directory failed ({error.strerror})") from None
+        except ValueError:  # such as a user name that HTTP cannot carry
+            raise BadPost("invalid_url", "image_url is not a valid URL.") from None
 
     async def _follow(self, url: URL) -> aiohttp.ClientResponse:
         for _ in range(MAX_REDIRECTS + 1):

@@ -48,9 +48,7 @@ class ModelProcess:
     def __init__(self, settings: ModelSettings, canary: Job) -> None:
         context = multiprocessing.get_context("spawn")
         self._lanes, theirs = zip(*(context.Pipe() for _ in range(LANES)), strict=True)
-        # Rebuilt from its own fields, so that no credential reaches the process that decodes posts.
-        own = {name: getattr(settings, name) for name in ModelSettings.model_fields}
-        arguments = (ModelSettings.model_construct(**own), canary, theirs)
+        arguments = (settings, canary, theirs)
         self._child = context.Process(target=_serve, args=arguments, name="memetag-models")
         self._child.start()
         for end in theirs:

@@ -22,6 +22,7 @@ class Outbox:
     def __init__(self, producer: AIOKafkaProducer, topics: TopicSettings) -> None:
         self._producer = producer
         self._topics = topics
+        self._turn = asyncio.Semaphore(32)
         self._quiet_until = 0.0
 
     async def publish(self, verdict: Verdict, record: Record) -> None:
@@ -66,7 +67,10 @@ class Outbox:
             value = b""  # aiokafka sends no record without either
         while True:
             try:
-                await self._producer.send_and_wait(topic, value, key, headers=list(headers))
+                # When a batch fills, aiokafka wakes every waiting sender to let a few of them in.
+                async with self._turn:
+                    sent = await self._producer.send(topic, value, key, headers=list(headers))
+                await sent
             except TOO_LARGE:
                 return False
             except errors.KafkaError as error:

@@ -52,12 +52,13 @@ def demo(
 ) -> None:
     """Put images through a local Kafka, Redis and worker, and print the verdicts."""
     from memetag.local import demo, stack
+    from memetag.samples import samples
 
     files = _files(paths) if paths else None
     _interrupt_on_signals()
     errors = 0
     with stack.running(settings.cache_dir) as servers, VerdictWriter(format) as writer:
-        named = files or demo.write_samples(servers.folder)
+        named = files or demo.write_files(servers.folder, samples())
         with progress("Judging", len(named) * repeat) as advance:
 
             def show(verdict: Verdict) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import aclosing
 from pathlib import Path
 
@@ -13,7 +13,6 @@ from memetag.models.policy import Policy
 from memetag.models.post import Envelope, Source
 from memetag.models.settings import ModelSettings
 from memetag.models.verdict import Judge, Verdict
-from memetag.samples import samples
 from memetag.stream import client, kafka
 
 # For a file that cannot be read or is too large to post, which no worker ever sees.
@@ -22,9 +21,9 @@ _UNPOSTED = Judge(model="none", policy=Policy(review={}, block={}))
 log = logging.getLogger(__name__)
 
 
-def write_samples(folder: Path) -> list[tuple[str, Path]]:
+def write_files(folder: Path, images: Mapping[str, bytes]) -> list[tuple[str, Path]]:
     files = []
-    for name, image in samples().items():
+    for name, image in images.items():
         (folder / name).write_bytes(image)
         files.append((name, folder / name))
     return files

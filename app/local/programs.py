@@ -76,8 +76,8 @@ def _run_maven(command: list[str | Path], work: Path, environment: dict[str, str
     if maven.returncode:
         cause = errors[0][:300] if errors else f"status {maven.returncode}"
         raise SetupError(
-            f"Maven could not download Kafka ({cause}): check the network, and the proxy or "
-            "mirror in Maven's settings.xml."
+            f"Maven could not download Kafka ({cause}): check the network. A proxy or mirror goes "
+            "in Maven's settings.xml, and its trust store in MAVEN_OPTS."
         )
 
 

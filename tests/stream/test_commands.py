@@ -20,6 +20,7 @@ def assert_one_line(result, *phrases):
 
 def test_a_worker_reads_a_topic_that_a_platform_already_has(rig):
     rig.post(None, json_post(event={"id": 7, "user": {"age": 30}}, media=[{"data": "aGFybQ=="}]))
+    rig.environment["BROKER_URL"] = "amqp://"  # Celery's, and Faust's unless it is told otherwise
     paths = {"id_path": "event.id", "metadata_path": "event.user"}
     rig.worker(**paths, image_base64_path="media.0.data", flagged_topic=f"{rig.group}.new")
     (verdict,) = rig.wait("7")
