@@ -34,6 +34,7 @@ _FETCH_RECORDS = 128
 _COMMIT_SECONDS = 5
 
 log = logging.getLogger(__name__)
+_faust_log = logging.getLogger("faust")  # or its services would chatter under our name
 T = TypeVar("T")
 Fetched = dict[TopicPartition, list[ConsumerRecord]]
 
@@ -51,6 +52,8 @@ class Delivery(Message):
 
 class App(faust.App):
     """One agent, which hands each record of the posts and retry topics to `admit`."""
+
+    logger = _faust_log
 
     class BootStrategy(base.BootStrategy):
         enable_kafka_producer = False  # `Outbox` has its own, with the consumer's credentials
@@ -125,6 +128,7 @@ class _Daemon(WorkerThread):
 
 class _Thread(driver.AIOKafkaConsumerThread):
     Worker = _Daemon
+    logger = _faust_log
     app: App
 
     def _create_worker_consumer(self, transport: driver.Transport) -> AIOKafkaConsumer:
@@ -137,7 +141,7 @@ class _Thread(driver.AIOKafkaConsumerThread):
             heartbeat_interval_ms=1000,
             rebalance_timeout_ms=int((settings.drain_timeout + 2 * _COMMIT_SECONDS) * 1000),
             max_poll_interval_ms=3600 * 1000,  # slow is not stuck: the monitor tells them apart
-            metadata_max_age_ms=30_000,
+            metadata_max_age_ms=5000,  # a broker that has just started may deny having a topic
         )
 
     async def on_start(self) -> None:
@@ -148,6 +152,7 @@ class _Thread(driver.AIOKafkaConsumerThread):
 
 
 class Consumer(driver.Consumer):
+    logger = _faust_log
     app: App
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -251,6 +256,11 @@ class Consumer(driver.Consumer):
             log.error("%s no longer reaches offset %d: reading it from %d", where, wanted, first)
         # So that the new position is committed, and the range is reported once.
         self.loop.call_soon_threadsafe(lambda: ledger.finish(ledger.open(partition, first - 1)))
+
+    @property
+    def sees_posts(self) -> bool:
+        """Without this, an empty assignment is no sign that other workers have the partitions."""
+        return bool(self._kafka.partitions_for_topic(self.app.settings.posts_topic))
 
     async def positions(self) -> dict[TopicPartition, int]:
         """The next offset to fetch, in each assigned partition."""

@@ -35,6 +35,10 @@ class Ledger:
         self.uncommitted: dict[Partition, int] = {}
         self._tickets: defaultdict[Partition, deque[Ticket]] = defaultdict(deque)
 
+    @property
+    def active(self) -> bool:
+        return self.assigned.is_set() and not self.closed
+
     def open(
         self, partition: Partition, offset: int, size: int = 0, posted_at: datetime | None = None
     ) -> Ticket:

@@ -82,7 +82,7 @@ class Monitor:
 
     async def _measure_lag(self, consumer: Consumer, observer: AIOKafkaConsumer) -> None:
         ledger = consumer.ledger
-        if ledger.closed or not ledger.assigned.is_set():
+        if not ledger.active:
             return
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
@@ -103,7 +103,7 @@ class Monitor:
         metrics.LAG.clear()  # of partitions that have moved on
         for partition, lag in lags.items():
             metrics.LAG.labels(*partition).set(lag)
-        if not any(lags.values()) and not ledger.uncommitted:
+        if consumer.sees_posts and not any(lags.values()) and not ledger.uncommitted:
             self._progress()
 
     def _progress(self) -> None:
@@ -114,6 +114,8 @@ class Monitor:
 
     def _stall(self) -> str:
         cause = "nothing is being committed" if self._reachable else "Kafka does not answer"
+        if self._consumer and self._consumer.ledger.active and not self._consumer.sees_posts:
+            cause = f"Kafka has no topic {self._settings.posts_topic}"
         return f"The worker has made no progress for {self._stalled_for():.0f} s: {cause}"
 
     async def _healthz(self, _: web.Request) -> web.Response:
@@ -123,7 +125,7 @@ class Monitor:
     async def _readyz(self, _: web.Request) -> web.Response:
         if not self._consumer:
             return _answer("The models are loading")
-        if self._consumer.ledger.closed or not self._consumer.ledger.assigned.is_set():
+        if not self._consumer.ledger.active:
             return _answer("The worker is joining or leaving its group")
         return _answer(None if self._reachable else "Kafka does not answer")
 

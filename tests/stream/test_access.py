@@ -57,6 +57,7 @@ def stack(cache_dir, pem, addresses):
     properties = {
         "listeners": ",".join(f"{name}://{address}" for name, address in addresses.items()),
         "listener.security.protocol.map": ",".join(map(":".join, protocols.items())),
+        "auto.create.topics.enable": "false",
         "ssl.keystore.type": "PEM",
         "ssl.keystore.location": pem / "server",
         "ssl.truststore.type": "PEM",
@@ -164,6 +165,13 @@ def test_a_worker_outlives_a_broker_restart(rig, stack):
     assert {verdict["decision"] for verdict in rig.wait(*ids)} == {"allow"}
     until(lambda: sum(rig.committed().values()) == len(ids))
     until(lambda: worker.get("/readyz")[0] == 200)
+
+
+def test_a_worker_whose_topic_is_deleted_is_not_healthy(rig):
+    worker = rig.worker(stall_timeout=3).ready()
+    rig.admin.delete_topics([rig.topics["posts"]])[rig.topics["posts"]].result()
+    until(lambda: f"no topic {rig.topics['posts']}" in worker.get("/healthz")[1])
+    assert worker.get("/healthz")[0] == 503
 
 
 def test_a_worker_does_not_idle_beside_a_broker_that_never_answers(rig, stack):
