@@ -141,11 +141,13 @@ async def create_topics(settings: KafkaSettings, topics: Sequence[str]) -> list[
                     f"Cannot create the topic {name} ({reason or errors.for_code(code).message}): "
                     "create it, or correct the topic's setting."
                 )
-        # Brokers learn of a topic a moment after the controller has made it.
+        # Brokers hear of a topic a moment after the controller has made it, and serve it later yet.
         for _ in range(_REQUEST_SECONDS * 10):
             if set(missing) <= set(await admin.list_topics()):
                 break
             await asyncio.sleep(0.1)
+    async with new_consumer(settings) as consumer:
+        await consumer.end_offsets(await partitions(settings, missing))
     return missing
 
 
