@@ -2,6 +2,7 @@
 
 import io
 import math
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -27,6 +28,7 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "HEIF", "BMP", "TIFF")
 _DETECTION_SIDE, _READING_DETAIL = 512, 2.75
 # Frames are the same if no cell of a grid this fine differs by more than the tolerance.
 _GRID, _SAME_FRAME = 96, 12
+_FRAMES_COMPARED = 64  # the latest distinct ones
 _SAME_COLOUR = 12
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 
@@ -45,7 +47,7 @@ def pictures(data: bytes) -> Iterator[Picture]:
     # A browser shows what there is of a JPEG cut short. Given an end, the decoder does too.
     if cut_short := data.startswith(_JPEG_START) and not data.endswith(_JPEG_END):
         data += _JPEG_END
-    seen: list[Picture] = []
+    seen: deque[Picture] = deque(maxlen=_FRAMES_COMPARED)
     with _decoder_errors(data), Image.open(io.BytesIO(data), formats=FORMATS) as image:
         _check_limits(image)
         scale = _READING_DETAIL * detection_scale(*image.size)

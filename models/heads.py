@@ -1,6 +1,6 @@
 """A bundle's trained parts, loaded: from embeddings and text to calibrated scores."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -15,6 +15,7 @@ from memetag.models.bundle import GATE, HATE_SPEECH, HATE_SPEECH_TOKENIZER, MEME
 from memetag.models.errors import BundleError
 from memetag.models.features import Embedding
 from memetag.models.gate import CcaSvmGate, SiameseGate, gate_inputs
+from memetag.models.manifest import GatePart, MemeTagPart
 from memetag.models.memetag import MemeTag
 from memetag.models.network import CpuNetwork
 from memetag.models.tokens import Windows
@@ -46,17 +47,8 @@ class Heads:
     def __init__(self, bundle: Bundle, device: str) -> None:
         self._manifest = manifest = bundle.manifest
         self._device = device
-        gate, memetag = manifest.gate, manifest.memetag
-        with torch.device("meta"):  # no time or random state is spent on weights to be replaced
-            gate_network = (
-                SiameseGate(gate.width)
-                if gate.kind == "siamese"
-                else CcaSvmGate(gate.width, gate.components, gate.support_vectors)
-            )
-            classes = [len(names) for names in memetag.tasks.values()]
-            network = MemeTag(memetag.width, memetag.shared_width, classes, len(memetag.tags))
-        self._gate = _filled(gate_network, bundle, GATE).to(device)
-        self._memetag = _filled(network, bundle, MEMETAG).to(device)
+        self._gate = load_gate(manifest.gate, bundle.files[GATE]).to(device)
+        self._memetag = load_memetag(manifest.memetag, bundle.files[MEMETAG]).to(device)
         self._text = manifest.hate_speech and TextModel(
             bundle.files[HATE_SPEECH],
             bundle.files[HATE_SPEECH_TOKENIZER],
@@ -105,10 +97,22 @@ def serialise(module: nn.Module, dtype: torch.dtype = torch.float16) -> bytes:
     return safetensors.torch.save({k: v.to("cpu", dtype).contiguous() for k, v in state.items()})
 
 
-def _filled(module: _Module, bundle: Bundle, file: str) -> _Module:
+def load_gate(part: GatePart, weights: bytes) -> nn.Module:
+    if part.kind == "siamese":
+        return _filled(lambda: SiameseGate(part.width), weights)
+    return _filled(lambda: CcaSvmGate(part.width, part.components, part.support_vectors), weights)
+
+
+def load_memetag(part: MemeTagPart, weights: bytes) -> MemeTag:
+    classes = [len(names) for names in part.tasks.values()]
+    return _filled(lambda: MemeTag(part.width, part.shared_width, classes, len(part.tags)), weights)
+
+
+def _filled(build: Callable[[], _Module], weights: bytes) -> _Module:
+    with torch.random.fork_rng(devices=[]):  # loading must not disturb the caller's seed
+        module = build()
     try:
-        state = safetensors.torch.load(bundle.files[file])
-        module.load_state_dict({name: value.float() for name, value in state.items()}, assign=True)
+        module.load_state_dict(safetensors.torch.load(weights))
     except (SafetensorError, RuntimeError) as error:
-        raise BundleError(f"{file} does not fit its manifest: copy the bundle again.") from error
+        raise BundleError("The weights do not fit the manifest: copy the bundle again.") from error
     return module.eval()

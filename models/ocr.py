@@ -19,6 +19,7 @@ _LINE_HEIGHT = 48  # the recogniser's
 _WIDTH_STEP = 16  # lines are padded to a multiple of this, so that a GPU finds equal shapes
 _LONGEST_PIECE = 1600
 _CLASSIFIER_WIDTH = 192
+_COST_OF_A_LINE = 64  # in pixels of width, however short it is
 _LEGIBLE = 0.5  # PP-OCR's own bound on a line's mean confidence
 _SURELY_UPRIGHT = 0.97  # read upside down, a line can still reach 0.9
 
@@ -113,10 +114,11 @@ def _affordable(boxes: list[Box], budget: Budget) -> list[Box]:
     """The lines that the budget covers, largest letters first."""
     kept = []
     for box in sorted(boxes, key=lambda box: -box.height):
-        if _width(box) > budget.line_pixels:
+        cost = _width(box) + _COST_OF_A_LINE
+        if cost > budget.line_pixels:
             budget.unexamined.add("lines")
         else:
-            budget.line_pixels -= _width(box)
+            budget.line_pixels -= cost
             kept.append(box)
     return kept
 

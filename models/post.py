@@ -39,7 +39,9 @@ class Content:
     overlay_text: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "overlay_text", (self.overlay_text or "").strip() or None)
+        text = (self.overlay_text or "").encode(errors="replace").decode().strip()
+        visible = any(c.isprintable() and not c.isspace() for c in text)
+        object.__setattr__(self, "overlay_text", text if visible else None)
 
     @cached_property
     def sha256(self) -> str:
@@ -50,8 +52,7 @@ class Content:
         """Equal for two posts exactly when the models would see the same thing."""
         if self.overlay_text is None:
             return self.sha256
-        words = self.overlay_text.encode(errors="surrogatepass")
-        return f"{self.sha256}-{hashlib.sha256(words).hexdigest()}"
+        return f"{self.sha256}-{hashlib.sha256(self.overlay_text.encode()).hexdigest()}"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,9 @@
 """Training either gate."""
 
+import random
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,11 +18,14 @@ from memetag.models.encoder import Encoder
 from memetag.models.gate import CcaSvmGate, SiameseGate, gate_inputs
 from memetag.models.heads import serialise
 from memetag.models.manifest import GatePart
+from memetag.models.post import Content
+from memetag.trainer.examples import Example
 from memetag.trainer.fitting import Fitted, optimise, provenance, require_both
-from memetag.trainer.samples import Progress, Sample
+from memetag.trainer.samples import Progress, Sample, Sampler, content_of, shrunk
 from memetag.trainer.settings import TrainSettings
 
 _COMPONENTS = 30
+_THUMBNAIL_SIDES = (224, 400)
 
 
 def fit_gate(
@@ -58,6 +64,19 @@ def fit_gate(
     return Fitted(part, {GATE: serialise(gate, precision)})
 
 
+def thumbnails(samples: Sequence[Sample], encoder: Encoder, sampler: Sampler) -> list[Sample]:
+    """Small copies of the non-memes: scraped memes are often thumbnails, and size is no clue."""
+
+    def thumbnail(example: Example) -> Content:
+        content = content_of(example)
+        side = random.Random(content.sha256).randint(*_THUMBNAIL_SIDES)
+        return replace(content, image=shrunk(content, side))
+
+    others = [s.example for s in samples if not s.example.meme]
+    small = sampler.encode("Reading thumbnails", others, [encoder], thumbnail)
+    return [sample for sample in small if sample.features.frames]
+
+
 def fit_siamese(image: Tensor, text: Tensor, labels: Tensor, progress: Progress) -> SiameseGate:
     gate = SiameseGate(image.shape[1])
     gate.image_scale.fit(image)
@@ -67,8 +86,13 @@ def fit_siamese(image: Tensor, text: Tensor, labels: Tensor, progress: Progress)
         margin, _ = gate(image[rows], text[rows])
         return functional.binary_cross_entropy_with_logits(margin, labels[rows].float())
 
-    adam = torch.optim.Adam(gate.parameters(), lr=6e-5, fused=True)
-    optimise("Gate", gate, adam, loss, rows=len(labels), batch=64, epochs=20, progress=progress)
+    # At the paper's rate, the last layer's bias would need 100,000 steps to reach the boundary.
+    groups: list[dict[str, Any]] = [
+        {"params": [*gate.image.parameters(), *gate.text.parameters()], "lr": 6e-5},
+        {"params": gate.decision.parameters(), "lr": 1e-2},
+    ]
+    adam = torch.optim.Adam(groups, fused=True)
+    optimise("Gate", gate, adam, loss, rows=len(labels), batch=64, epochs=12, progress=progress)
     return gate
 
 

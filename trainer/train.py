@@ -1,7 +1,6 @@
 """From data sets to a bundle, in one run."""
 
 import logging
-import random
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,24 +12,22 @@ from memetag.models.errors import DataError
 from memetag.models.manifest import Manifest
 from memetag.models.pipeline import Pipeline
 from memetag.models.policy import Policy
-from memetag.models.post import Content
 from memetag.models.runtime import Runtime
 from memetag.trainer.card import model_card
 from memetag.trainer.datasets import read_datasets
 from memetag.trainer.evaluation import assess
 from memetag.trainer.examples import Example
-from memetag.trainer.fit_gate import fit_gate
+from memetag.trainer.fit_gate import fit_gate, thumbnails
 from memetag.trainer.fit_memetag import fit_memetag, split_memes
 from memetag.trainer.fit_text import fit_text
 from memetag.trainer.fitting import Fitted
 from memetag.trainer.keywords import keywords_for
-from memetag.trainer.samples import Progress, Sample, Sampler, content_of, shrunk
+from memetag.trainer.samples import Progress, Sample, Sampler
 from memetag.trainer.settings import DEFAULT_ENCODER, TrainSettings
 from memetag.trainer.splits import leaks, near_copies, with_splits
 
 log = logging.getLogger(__name__)
 
-_THUMBNAIL_SIDES = (224, 400)
 _LEAKS_SHOWN = 10
 
 
@@ -64,7 +61,7 @@ def train(
 
     if has_gate_data:
         rows = [s for s in samples if s.example.meme is not None]
-        rows += _thumbnails(rows, gate_encoder, sampler)
+        rows += thumbnails([s for s in rows if s.example.split == "train"], gate_encoder, sampler)
         gate = fit_gate(rows, gate_encoder, settings, progress)
     elif base:
         gate = Fitted(base.manifest.gate, _kept(base, files.GATE))
@@ -143,19 +140,6 @@ def _split(samples: Sequence[Sample], encoder: Encoder, seed: int) -> list[Sampl
         level = logging.WARNING if rank < _LEAKS_SHOWN else logging.DEBUG
         log.log(level, "  %s is like %s", example.where, copy.where)
     return [replace(s, example=e) for s, e in zip(samples, examples, strict=True)]
-
-
-def _thumbnails(samples: Sequence[Sample], encoder: Encoder, sampler: Sampler) -> list[Sample]:
-    """Small copies of the non-memes: scraped memes are often thumbnails, and size is no clue."""
-
-    def thumbnail(example: Example) -> Content:
-        content = content_of(example)
-        side = random.Random(content.sha256).randint(*_THUMBNAIL_SIDES)
-        return replace(content, image=shrunk(content, side))
-
-    others = [s.example for s in samples if not s.example.meme and s.example.split == "train"]
-    small = sampler.encode("Reading thumbnails", others, [encoder], thumbnail)
-    return [sample for sample in small if sample.features.frames]
 
 
 def _everyday_texts(samples: Sequence[Sample]) -> list[Example]:

@@ -125,7 +125,7 @@ def test_frames_past_the_budget_are_named(read, monkeypatch):
 
 
 def test_lines_past_the_budget_are_named(read, monkeypatch):
-    monkeypatch.setattr(extraction, "Budget", partial(Budget, line_pixels=500))
+    monkeypatch.setattr(extraction, "Budget", partial(Budget, line_pixels=600))
     features = read(encode(card()))
     assert len(features.text.splitlines()) == 1
     assert features.unexamined == ("lines",)

@@ -57,6 +57,8 @@ def test_a_score_that_is_not_finite_cannot_be_held():
 
 
 def test_overlay_text_is_part_of_the_key_unless_blank():
-    keys = [Content(image=b"x", overlay_text=text).key for text in (None, " \n", "a", "b")]
+    keys = [
+        Content(image=b"x", overlay_text=text).key for text in (None, " \n\u200b", "a", "\ud800")
+    ]
     assert keys[0] == keys[1]
     assert len(set(keys)) == 3

@@ -31,7 +31,7 @@ def test_memetag_blends_normalises_and_multiplies():
         adapted = torch.relu(
             torch.relu(projected @ part.adapter[0].weight.T) @ part.adapter[2].weight.T
         )
-        return functional.layer_norm(0.2 * adapted + 0.8 * projected, [16])
+        return functional.layer_norm(0.2 * adapted + 0.8 * projected, [16]) + part.norm.bias
 
     fused = branch(network.image, image) * branch(network.text, text)
     hidden = torch.relu(network.pre_output[1](fused))

@@ -19,7 +19,22 @@ from memetag.trainer import fit_text, store
 from memetag.trainer.settings import TrainSettings
 from memetag.trainer.train import train
 
-THINGS = ["dog", "cat", "bus", "town", "farm", "ship", "road", "park", "lake", "shop", "barn", "mill", "tent", "pier"]
+THINGS = [
+    "dog",
+    "cat",
+    "bus",
+    "town",
+    "farm",
+    "ship",
+    "road",
+    "park",
+    "lake",
+    "shop",
+    "barn",
+    "mill",
+    "tent",
+    "pier",
+]
 STORM, CALM = "a violent storm wrecks the {}", "a sunny picnic near the {}"
 
 

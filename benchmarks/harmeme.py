@@ -1,0 +1,99 @@
+"""The MemeTAG paper's experiment on HarMeme, with its ablation and some baselines.
+
+    python benchmarks/harmeme.py HARMEME_FOLDER [val]
+
+Settings come from the trainer's variables, such as MEMETAG_ENCODER. There is no gate. An image in
+which OCR finds no text counts as found harmless. `val` measures on the validation split instead.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+from sklearn.linear_model import LogisticRegression
+
+from memetag.cli.output import progress
+from memetag.models.bundle import MEMETAG
+from memetag.models.encoder import Encoder
+from memetag.models.gate import gate_inputs
+from memetag.models.heads import load_memetag
+from memetag.models.runtime import Runtime
+from memetag.trainer.datasets import read_datasets
+from memetag.trainer.fit_memetag import fit_memetag, split_memes
+from memetag.trainer.keywords import keywords_for
+from memetag.trainer.metrics import point_metrics
+from memetag.trainer.samples import Sampler
+from memetag.trainer.settings import DEFAULT_ENCODER, TrainSettings
+from memetag.trainer.splits import leaks, near_copies
+
+folder, split = Path(sys.argv[1]), sys.argv[2] if sys.argv[2:] else "test"
+settings = TrainSettings()
+runtime = Runtime.choose(settings)
+sampler = Sampler.load(runtime, progress)
+encoder = Encoder.load(settings.encoder or DEFAULT_ENCODER, runtime)
+everything = sampler.encode("Reading images", read_datasets([folder]), [encoder])
+samples = [s for s in everything if s.features.frames]
+train, val = split_memes(samples)
+test = [s for s in samples if s.example.split == split]
+unread = [s for s in everything if s.example.split == split and not s.features.frames]
+embeddings = [s.embedding(encoder) for s in test]
+truth = np.array([s.example.harmful for s in test + unread])
+
+copies = near_copies([s.embedding(encoder) for s in train + test])
+leaked = [i - len(train) for i in leaks([s.example for s in train + test], copies)]
+
+
+def show(name, runs, without=()):
+    rows = np.delete(np.arange(len(truth)), list(without))
+    scores = [np.append(run, np.zeros(len(unread)))[rows] for run in runs]
+    results = [point_metrics(truth[rows], s, s >= 0.5) for s in scores]
+    cells = []
+    for metric in ("auroc", "accuracy", "macro_f1"):
+        values = [result[metric] for result in results]
+        cells.append(f"{np.mean(values):.3f}" + (f" ± {np.std(values):.3f}" if runs[1:] else ""))
+    print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+keywords = keywords_for(train, encoder, settings, sampler)
+true_keywords = keywords_for(test, encoder, settings, sampler).rows
+tag_precision = []
+
+
+def memetag(**changes):
+    fitted = fit_memetag(
+        train, val, keywords, encoder, settings.model_copy(update=changes), progress
+    )
+    network = load_memetag(fitted.part, fitted.files[MEMETAG]).requires_grad_(False)
+    margins, _, tag = network.worst_windows(embeddings)
+    if fitted.part.tags:
+        shown = [[fitted.part.tags[i] for i in row] for row in network.nearest_tags(tag, 5)]
+        commonest = [fitted.part.tags[:5]] * len(test)
+        tag_precision.append([precision(shown), precision(commonest)])
+    return [fitted.part.calibration(margin) for margin in margins.tolist()]
+
+
+def precision(tags):
+    return np.mean([np.isin(row, true) for row, true in zip(tags, true_keywords, strict=True)])
+
+
+def probe(tower):
+    x, x_val = (gate_inputs([s.embedding(encoder) for s in rows])[tower] for rows in (train, val))
+    y, y_val = ([s.example.harmful for s in rows] for rows in (train, val))
+    fits = [LogisticRegression(C=c, max_iter=2000).fit(x, y) for c in (0.3, 1, 3, 10, 30)]
+    best = max(fits, key=lambda fit: fit.score(x_val, y_val))
+    return best.predict_proba(gate_inputs(embeddings)[tower])[:, 1]
+
+
+print("| | AUROC | Accuracy | Macro-F1 |\n|---|---|---|---|")
+runs = [memetag(seed=seed) for seed in range(5)]
+show("MemeTAG, 5 seeds", runs)
+show(f"The same, without the {len(leaked)} images that have a near-copy in training", runs, leaked)
+show("MemeTAG with λ = 0, 5 seeds", [memetag(seed=seed, reconstruction=0) for seed in range(5)])
+show("Linear probe, image only", [probe(0)])
+show("Linear probe, text only", [probe(1)])
+show('The text contains "trump"', [[float("trump" in s.features.text.lower()) for s in test]])
+print(
+    "Precision of five tags: {:.3f}; of the five commonest: {:.3f}".format(
+        *np.mean(tag_precision, 0)
+    )
+)
