@@ -1,6 +1,6 @@
 """A worker's memory under a backlog, and its throughput when links hang or their host is down.
 
-    python benchmarks/kafka_load.py [backlog] [steady] [hanging] [outage] [reposts]
+    python benchmarks/kafka_load.py [NAME...]
 
 Each measurement starts its own Kafka, Redis and worker, with the default bundle. `backlog` needs
 6 GB of disk. The pictures are cheap for the models wherever the models are not the point.
@@ -72,11 +72,10 @@ def steady(servers: Stack) -> Result:
     return {"mb_in_each_10000": peaks}
 
 
-def hanging(servers: Stack) -> Result:
-    """Good links a second, without and with 5% more that hang on the same host; two rounds."""
+def hanging(servers: Stack, count: int = 200, distinct: bool = True) -> Result:
+    """Good links a second, without and with 5% more that hang on the same host; twice each."""
     meme = draw_meme("when the link", "never answers")
-    feeds = {"distinct_memes": (200, True), "reposts": (10_000, False)}
-    result: Result = {}
+    result: Result = {"per_s": [], "with_hangs_per_s": []}
 
     def answer(request: Request) -> None:
         if request.path == "/hang":
@@ -85,21 +84,25 @@ def hanging(servers: Stack) -> Result:
             request.reply(200, meme + request.path.encode())
 
     with WebServer(answer) as web:
-        for feed, (count, distinct) in feeds.items():
-            for hang in (False, True, True, False):
-                with Rig(servers) as rig:
-                    rig.worker(url_hosts=web.host).ready()
-                    rig.judge(json_post(image_url=f"http://{web.host}/"))
-                    started = time.monotonic()
-                    for n in range(count):
-                        if hang and n % 19 == 0:
-                            rig.post("hang", json_post(image_url=f"http://{web.host}/hang"))
-                        path = f"{rig.group}/{n}" if distinct else ""
-                        rig.post(str(n), json_post(image_url=f"http://{web.host}/{path}"))
-                    rig.wait(*map(str, range(count)), seconds=1800)
-                    rate = round(count / (time.monotonic() - started), 1)
-                    result.setdefault(f"{feed}{'_with_hangs' * hang}_per_s", []).append(rate)
+        for hang in (False, True, True, False):
+            with Rig(servers) as rig:
+                rig.worker(url_hosts=web.host).ready()
+                rig.judge(json_post(image_url=f"http://{web.host}/"))
+                started = time.monotonic()
+                for n in range(count):
+                    if hang and n % 19 == 0:
+                        rig.post("hang", json_post(image_url=f"http://{web.host}/hang"))
+                    path = f"{rig.group}/{n}" if distinct else ""
+                    rig.post(str(n), json_post(image_url=f"http://{web.host}/{path}"))
+                rig.wait(*map(str, range(count)), seconds=1800)
+                rate = round(count / (time.monotonic() - started), 1)
+                result["with_hangs_per_s" if hang else "per_s"].append(rate)
     return result
+
+
+def hanging_reposts(servers: Stack) -> Result:
+    """The same with one cached image, where connections are the limit and the models are not."""
+    return hanging(servers, 10_000, distinct=False)
 
 
 def outage(servers: Stack) -> Result:
@@ -157,9 +160,11 @@ def reposts(servers: Stack) -> Result:
 
 
 def main() -> None:
-    measurements = {run.__name__: run for run in (backlog, steady, hanging, outage, reposts)}
+    measurements = {
+        run.__name__: run for run in (backlog, steady, hanging, hanging_reposts, outage, reposts)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="By default, all.")
+    parser.add_argument("names", nargs="*", help=f"Of {', '.join(measurements)}; by default, all.")
     for name in parser.parse_args().names or measurements:
         with stack.running(CacheSettings().cache_dir) as servers:
             print(name, json.dumps(measurements[name](servers)), flush=True)

@@ -67,7 +67,7 @@ class Links:
         for_retries = max(1, settings.url_connections // 4)
         self._per_host = max(1, settings.url_connections - for_retries)
         self._hosts: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
-        self._first_tries = asyncio.Semaphore(2 * settings.url_connections)
+        self._first_tries = asyncio.Semaphore(settings.url_connections)
         self._retries = asyncio.Semaphore(for_retries)
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, limit_per_host=settings.url_connections),

@@ -132,7 +132,7 @@ class LinkSettings(Settings):
         "host:port; several with commas. By default, none.",
     )
     url_timeout: Seconds = Field(default=30, description="Seconds for one download.")
-    url_connections: int = Field(default=128, ge=1, description="Connections to any one host.")
+    url_connections: int = Field(default=256, ge=1, description="Connections to any one host.")
     url_retry_seconds: Seconds = Field(
         default=6 * 3600, description="How long a link is retried before it is dead-lettered."
     )
