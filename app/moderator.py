@@ -4,11 +4,11 @@ import os
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import JsonValue, ValidationError
+from pydantic import JsonValue, TypeAdapter, ValidationError
 
 from memetag.models.assessment import Assessment
 from memetag.models.errors import BadPost, SetupError, first_problem
@@ -22,6 +22,7 @@ from memetag.models.verdict import Verdict
 _POSTS_FOR_EACH_THREAD = 4  # in a batch
 _BATCH_BYTES = 64 * 2**20
 _REMEMBERED = 2_000  # images, so that copies among a call's posts are judged once
+_METADATA = TypeAdapter(dict[str, JsonValue])
 
 Image = str | os.PathLike[str] | bytes | bytearray | memoryview
 
@@ -31,9 +32,9 @@ class Post:
     """An image with more than its bytes. The fields mean what they do in a JSON post."""
 
     image: Image = field(repr=False)
-    id: str | None = None
+    id: str | int | None = None
     overlay_text: str | None = None
-    post_id: str | None = None
+    post_id: str | int | None = None
     metadata: dict[str, JsonValue] = field(default_factory=dict)
 
 
@@ -128,10 +129,16 @@ def _opened(post: Post, position: int) -> tuple[Envelope, Content | BadPost]:
     if not isinstance(image, str | os.PathLike | bytes | bytearray | memoryview):
         raise TypeError(f"An image is a path or a file's bytes, not {type(image).__name__}.")
     name = path_id(image) if isinstance(image, str | os.PathLike) else str(position)
-    envelope = Envelope(id=post.id or name, post_id=post.post_id, metadata=post.metadata)
+    envelope = Envelope(
+        id=name if post.id is None else str(post.id),
+        post_id=None if post.post_id is None else str(post.post_id),
+    )
     try:
+        envelope = replace(envelope, metadata=_METADATA.validate_python(post.metadata))
         data = read_image(Path(image)) if isinstance(image, str | os.PathLike) else bytes(image)
         check_size(len(data))
     except BadPost as error:
         return envelope, error
+    except ValidationError:
+        return envelope, BadPost("invalid_post", "metadata must be a dict that JSON can hold.")
     return envelope, Content(image=data, overlay_text=post.overlay_text)

@@ -2,16 +2,19 @@
 
 import io
 import math
+import struct
+import warnings
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import cv2
 import filetype
 import numpy as np
 import pillow_heif
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageSequence, UnidentifiedImageError
+from PIL.GifImagePlugin import GifImageFile
 
 from memetag.models.errors import BadPost
 from memetag.models.post import check_size
@@ -22,16 +25,29 @@ MAX_PIXELS = 120_000_000  # of one frame; phones take up to 108 megapixels
 MAX_SIDE = 65_535
 MAX_FRAMES = 2_000
 MAX_ANIMATION_PIXELS = 1_000_000_000  # of all frames together
+MAX_JPEG_SCANS = 500  # encoders write about ten, and each costs a pass over the whole picture
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "HEIF", "BMP", "TIFF")
-# Text is looked for at this long side, and read from a picture up to this many times as fine.
-_DETECTION_SIDE, _READING_DETAIL = 512, 2.75
-# Frames are the same if no cell of a grid this fine differs by more than the tolerance.
-_GRID, _SAME_FRAME = 96, 12
+# Text is looked for at half size, within these bounds on the long side, and is read from a
+# picture that is at least this many times as fine, where there is one.
+_DETECTION_SIDES, _READING_DETAIL = (512, 960), 1.5
+# Frames are the same if no cell, of this side at the detector's scale, differs by more than this.
+_CELL, _SAME_FRAME = 5, 12
 _FRAMES_COMPARED = 64  # the latest distinct ones
 _SAME_COLOUR = 12
-_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
+_JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
+_UPRIGHT = {  # by EXIF orientation
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
+# Pillow warns from 89 megapixels, which is within the limit here.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 pillow_heif.register_heif_opener(thumbnails=False)
 cv2.setNumThreads(0)  # the parallelism is across posts
 
@@ -45,21 +61,26 @@ def pictures(data: bytes) -> Iterator[Picture]:
     if not data:
         raise BadPost("empty_image", "The post holds no image.")
     # A browser shows what there is of a JPEG cut short. Given an end, the decoder does too.
-    if cut_short := data.startswith(_JPEG_START) and not data.endswith(_JPEG_END):
+    if (
+        cut_short := data.startswith(_JPEG_START)
+        and _JPEG_END not in data[data.rfind(_JPEG_SCAN) :]
+    ):
         data += _JPEG_END
     seen: deque[Picture] = deque(maxlen=_FRAMES_COMPARED)
     with _decoder_errors(data), Image.open(io.BytesIO(data), formats=FORMATS) as image:
-        _check_limits(image)
+        _check_limits(image, data)
         scale = _READING_DETAIL * detection_scale(*image.size)
         image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
+        decoded = 0
         # The later frames of a JPEG are depth and gain maps, which no viewer shows.
         for frame in [image] if image.format == "MPO" else ImageSequence.Iterator(image):
-            _check_pixels(frame)  # a TIFF's pages and a GIF's frames can outgrow the first
+            decoded += frame.width * frame.height  # later frames can outgrow the first
+            _check_pixels(frame, decoded)
             for picture in _as_shown(frame):
                 cells = _grid(picture)
                 if cut_short and (cells == 128).mean() > 0.9:  # the decoder's grey filling
                     raise BadPost("corrupt_image", "The JPEG ends before its picture begins.")
-                if all(cv2.absdiff(cells, other).max() > _SAME_FRAME for other in reversed(seen)):
+                if not any(_same(cells, other) for other in reversed(seen)):
                     seen.append(cells)
                     yield _without_border(picture)
 
@@ -67,8 +88,9 @@ def pictures(data: bytes) -> Iterator[Picture]:
 def detection_scale(width: int, height: int) -> float:
     """The scale at which to look for text. A long strip is scrolled, so its short side counts."""
     short, long = sorted((width, height))
-    scrolled = _DETECTION_SIDE * min(1, long / short / 4) / short
-    return min(1, max(_DETECTION_SIDE / long, scrolled))
+    in_view = max(short, min(long, 4 * short * short / long))
+    least, most = _DETECTION_SIDES
+    return min(1, min(max(in_view / 2, least), most) / in_view)
 
 
 def resize(picture: Picture, width: int, height: int) -> Picture:
@@ -83,7 +105,7 @@ def _decoder_errors(data: bytes) -> Iterator[None]:
         yield
     except UnidentifiedImageError:
         raise _unidentified(data) from None
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+    except Image.DecompressionBombError:
         raise _too_many_pixels() from None
     except (BadPost, MemoryError):
         raise
@@ -109,32 +131,51 @@ def _too_many_pixels() -> BadPost:
     )
 
 
-def _check_pixels(image: Image.Image) -> None:
-    if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
+def _check_pixels(frame: Image.Image, in_all: int) -> None:
+    too_large = frame.width * frame.height > MAX_PIXELS or max(frame.size) > MAX_SIDE
+    if too_large or in_all > MAX_ANIMATION_PIXELS:
         raise _too_many_pixels()
 
 
-def _check_limits(image: Image.Image) -> None:
-    _check_pixels(image)
-    frames = getattr(image, "n_frames", 1)
-    if frames > MAX_FRAMES:
+def _check_limits(image: Image.Image, data: bytes) -> None:
+    _check_pixels(image, 0)
+    if data.startswith(_JPEG_START) and data.count(_JPEG_SCAN) > MAX_JPEG_SCANS:
+        raise BadPost("too_large", f"The JPEG is over the limit of {MAX_JPEG_SCANS} scans.")
+    if (frames := _frame_count(image, data)) > MAX_FRAMES:
         raise BadPost("too_many_frames", f"The image is over the limit of {MAX_FRAMES:,} frames.")
-    if frames * image.width * image.height > MAX_ANIMATION_PIXELS:
-        raise _too_many_pixels()
+    _check_pixels(image, frames * image.width * image.height)
+
+
+def _frame_count(image: Image.Image, data: bytes) -> int:
+    """Exact up to the limit. GIF and TIFF do not state it, and Pillow would walk the whole file."""
+    if image.format not in ("GIF", "TIFF"):
+        return getattr(image, "n_frames", 1)
+    frames = 1
+    with Image.open(io.BytesIO(data)) as probe, suppress(EOFError):
+        while frames <= MAX_FRAMES:
+            if isinstance(probe, GifImageFile):
+                probe._seek(frames, update_image=False)  # `seek` would decode it
+            else:
+                probe.seek(frames)
+            frames += 1
+    return frames
 
 
 def _as_shown(frame: Image.Image) -> Iterator[Picture]:
-    if frame.mode.startswith("I"):  # 16 bits of grey, which Pillow would clip to 8
-        exif = frame.getexif()
-        frame = Image.fromarray((np.asarray(frame) >> 8).astype(np.uint8))
-        frame.info["exif"] = exif.tobytes()
+    frame.load()  # which may already turn it, and then clears the orientation
+    turn = None
+    with suppress(SyntaxError, ValueError, TypeError, struct.error):  # viewers ignore bad EXIF
+        turn = _UPRIGHT.get(frame.getexif().get(ExifTags.Base.Orientation, 1))
+    if frame.mode.startswith(("I", "F")):
+        frame = _in_eight_bits(frame)
     mode = "RGBA" if frame.has_transparency_data else "RGB"
     if frame.mode != mode:
         frame = frame.convert(mode)
     factor = int(1 / (_READING_DETAIL * detection_scale(*frame.size)))
     if factor > 1:
         frame = frame.reduce(factor)
-    frame = ImageOps.exif_transpose(frame)
+    if turn is not None:
+        frame = frame.transpose(turn)
     if mode == "RGB":
         yield np.asarray(frame)
         return
@@ -144,11 +185,26 @@ def _as_shown(frame: Image.Image) -> Iterator[Picture]:
         yield np.asarray(shown)
 
 
+def _in_eight_bits(frame: Image.Image) -> Image.Image:
+    """Deep grey, which Pillow's own conversion would clip."""
+    values = np.asarray(frame)
+    grey = cv2.normalize(values.astype(np.float32), np.empty(0), 0, 255, cv2.NORM_MINMAX, cv2.CV_8U)
+    image = Image.fromarray(grey)
+    if "transparency" in frame.info:
+        image.putalpha(Image.fromarray(values != frame.info["transparency"]))
+    return image
+
+
 def _grid(picture: Picture) -> Picture:
-    # A whole factor takes OpenCV's fast path.
-    factor = max(1, min(picture.shape[:2]) // _GRID)
-    coarse = cv2.resize(picture, None, fx=1 / factor, fy=1 / factor, interpolation=cv2.INTER_AREA)
-    return resize(np.asarray(coarse), _GRID, _GRID)
+    height, width = picture.shape[:2]
+    step = min(round(_CELL / detection_scale(width, height)), height, width)
+    # A whole number of cells takes OpenCV's fast path.
+    whole = picture[: height - height % step, : width - width % step]
+    return resize(whole, width // step, height // step)
+
+
+def _same(cells: Picture, other: Picture) -> bool:
+    return cells.shape == other.shape and bool(cv2.absdiff(cells, other).max() <= _SAME_FRAME)
 
 
 def _without_border(picture: Picture) -> Picture:

@@ -16,6 +16,8 @@ _TILE, _TILE_MARGIN = 1024, 64  # a long strip goes through in tiles, to bound m
 # PP-OCR's own: the chance above which a pixel is text, the mean chance that makes a line, and how
 # far a line's core, which is what the detector marks, is grown back to its full size.
 _PIXEL_THRESHOLD, _LINE_THRESHOLD, _GROWTH = 0.3, 0.5, 1.6
+# A search of up to this many pixels that finds only lines lower than this is done again, closer.
+_SMALL_SEARCH, _SMALL_LINE, _CLOSER = 600_000, 15, 1.4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,15 +51,26 @@ class Box:
         )
 
 
-def detection_size(picture: Picture) -> tuple[int, int]:
-    height, width = picture.shape[:2]
-    scale = detection_scale(width, height) / _STRIDE
-    return _STRIDE * max(1, round(width * scale)), _STRIDE * max(1, round(height * scale))
+def find_lines(detector: Network, picture: Picture) -> tuple[list[Box], int]:
+    """The lines, and the number of pixels that were searched for them."""
+    scale = detection_scale(picture.shape[1], picture.shape[0])
+    chance = _text_chance(detector, _scaled(picture, scale))
+    boxes, searched = _boxes(chance, picture), chance.size
+    # Letters at the edge of its sight come out in fragments, above all on a busy background.
+    only_small = all(box.height * scale < _SMALL_LINE for box in boxes)
+    if only_small and chance.max() > _LINE_THRESHOLD and scale < 0.9 and searched <= _SMALL_SEARCH:
+        chance = _text_chance(detector, _scaled(picture, min(1, _CLOSER * scale)))
+        return _boxes(chance, picture), searched + chance.size
+    return boxes, searched
 
 
-def find_lines(detector: Network, picture: Picture) -> list[Box]:
-    width, height = detection_size(picture)
-    chance = _text_chance(detector, resize(picture, width, height))
+def _scaled(picture: Picture, scale: float) -> Picture:
+    height, width = (_STRIDE * max(1, round(n * scale / _STRIDE)) for n in picture.shape[:2])
+    return resize(picture, width, height)
+
+
+def _boxes(chance: NDArray[np.float32], picture: Picture) -> list[Box]:
+    height, width = chance.shape
     mask = cv2.dilate((chance > _PIXEL_THRESHOLD).astype(np.uint8), np.ones((2, 2), np.uint8))
     outlines, _ = cv2.findContours(mask, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
     stretch = np.array([picture.shape[1] / width, picture.shape[0] / height], np.float32)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import count
+from unicodedata import normalize
 
 from memetag.models.decoding import Picture, pictures
 from memetag.models.encoder import Encoder
@@ -18,8 +19,7 @@ MAX_ENCODED_FRAMES = 150
 
 def extract(content: Content, ocr: Ocr, encoder: Encoder, watch: Stopwatch) -> Features:
     """Read each frame, and encode those that have text. Raises BadPost."""
-    if len(content.overlay_text or "") > MAX_TEXT_CHARS:
-        raise BadPost("text_too_long", f"overlay_text is over {MAX_TEXT_CHARS:,} characters.")
+    _check_length(content.overlay_text or "")
     budget = Budget()
     embed = _Embedder(encoder, watch)
     frames: list[Frame] = []
@@ -46,6 +46,15 @@ def with_embeddings(
     embed = _Embedder(encoder, watch)
     done = {i: embed(missing[i], picture) for i, picture in _only(missing, content, watch)}
     return replace(features, frames=tuple(done.get(f.index, f) for f in features.frames))
+
+
+def _check_length(text: str) -> None:
+    # One character can spell out as 18, and a token can be as short as a byte.
+    if len(text) > MAX_TEXT_CHARS or len(normalize("NFKC", text).encode()) > 2 * MAX_TEXT_CHARS:
+        raise BadPost(
+            "text_too_long",
+            f"overlay_text is over {MAX_TEXT_CHARS:,} characters or {2 * MAX_TEXT_CHARS:,} bytes.",
+        )
 
 
 class _Embedder:

@@ -35,7 +35,12 @@ class Features:
 
     @property
     def text(self) -> str:
-        return "\n".join(dict.fromkeys(frame.text for frame in self.frames))
+        """The first frame's lines, and then those that each later frame adds."""
+        lines: list[str] = []
+        for frame in self.frames:
+            earlier = set(lines)
+            lines += [line for line in frame.text.split("\n") if line not in earlier]
+        return "\n".join(lines)
 
     def to_bytes(self) -> bytes:
         """One line of JSON, then the vectors as little-endian float16."""

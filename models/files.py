@@ -44,8 +44,9 @@ def read_image(path: Path) -> bytes:
         with path.open("rb") as file:
             check_size(os.fstat(file.fileno()).st_size)
             return file.read(MAX_IMAGE_BYTES + 1)  # a pipe has no size to check
-    except OSError as error:
-        raise BadPost("unreadable_file", f"The file cannot be read: {error.strerror}.") from error
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise BadPost("unreadable_file", f"The file cannot be read: {cause}.") from error
 
 
 def path_id(path: str | os.PathLike[str]) -> str:

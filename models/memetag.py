@@ -17,6 +17,7 @@ from memetag.models.layers import Standardise
 HARMFUL = "harmful"  # the task behind the score; it is always first, with the classes no and yes
 _ALPHA = 0.2
 _SCALE = 30.0
+_ROWS_AT_ONCE = 1024  # a long text on many frames makes thousands
 
 
 def window_inputs(embeddings: Sequence[Embedding]) -> tuple[Tensor, Tensor, list[int]]:
@@ -96,10 +97,18 @@ class MemeTag(nn.Module):
     def worst_windows(self, embeddings: Sequence[Embedding]) -> tuple[Tensor, list[Tensor], Tensor]:
         """The margin of harm, the cosines and the tag of each picture's most harmful window."""
         image, text, counts = window_inputs(embeddings)
-        cosines, tag = self(image.to(self.tag_centre.device), text.to(self.tag_centre.device))
+        device = self.tag_centre.device
+        chunks = zip(
+            torch.split(image, _ROWS_AT_ONCE), torch.split(text, _ROWS_AT_ONCE), strict=True
+        )
+        results = [self(i.to(device), t.to(device)) for i, t in chunks]
+        cosines = [torch.cat(task) for task in zip(*(c for c, _ in results), strict=True)]
+        tag = torch.cat([tag for _, tag in results])
         margin = (cosines[0][:, 1] - cosines[0][:, 0]).cpu()
         starts = np.cumsum([0, *counts[:-1]])
-        worst = [int(s + m.argmax()) for s, m in zip(starts, margin.split(counts), strict=True)]
+        worst = [
+            int(s + m.argmax()) for s, m in zip(starts, torch.split(margin, counts), strict=True)
+        ]
         return margin[worst], [task[worst] for task in cosines], tag[worst]
 
     def nearest_tags(self, tag: Tensor, count: int) -> Tensor:

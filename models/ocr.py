@@ -1,13 +1,13 @@
 """The words in a picture, in the order that a viewer reads them."""
 
-import math
 from dataclasses import dataclass, field
 from statistics import fmean
 
+import cv2
 import numpy as np
 
 from memetag.models.decoding import Picture, resize
-from memetag.models.detection import Box, detection_size, find_lines
+from memetag.models.detection import Box, find_lines
 from memetag.models.network import Array
 from memetag.models.ocr_networks import OcrNetworks
 from memetag.models.runtime import fingerprint
@@ -26,11 +26,12 @@ _SURELY_UPRIGHT = 0.97  # read upside down, a line can still reach 0.9
 
 @dataclass(kw_only=True)
 class Budget:
-    """What is left of the work that one post may cost, over all of its frames."""
+    """What is left of the work that one post may cost over all of its frames, and what it saves."""
 
     searched_pixels: int = 32_000_000  # about 120 large frames, or 400 small ones
-    line_pixels: int = 200_000  # the width of all lines read: about 10,000 letters
+    line_pixels: int = 400_000  # the width of all lines read: about 18,000 letters
     unexamined: set[str] = field(default_factory=set)
+    last_frame: "list[tuple[Line, Picture]]" = field(default_factory=list)  # as each line was read
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,14 +48,19 @@ class Ocr:
 
     def read(self, picture: Picture, budget: Budget, watch: Stopwatch) -> str:
         """One line of text for each line in the picture. What is left out is noted in `budget`."""
-        budget.searched_pixels -= math.prod(detection_size(picture))
         with watch.stage("detect"):
-            boxes = _affordable(find_lines(self._networks.detector, picture), budget)
+            boxes, searched = find_lines(self._networks.detector, picture)
+        budget.searched_pixels -= searched
         if not boxes:
             return ""
         with watch.stage("recognise"):
-            lines = self._right_way_up(picture, self._recognise(picture, boxes))
-        if _mostly_unreadable(lines, picture):
+            # An animation's caption is read once, however its background moves.
+            known = {box: _seen_before(box, picture, budget) for box in boxes}
+            new = _affordable([box for box in boxes if not known[box]], budget)
+            fresh = self._right_way_up(picture, self._recognise(picture, new))
+            budget.last_frame = [*filter(None, known.values()), *((x, picture) for x in fresh)]
+        lines = [line for line, _ in budget.last_frame]
+        if _has_unreadable_text(lines, picture):
             budget.unexamined.add("unreadable_text")
         text = _in_reading_order([line for line in lines if _is_text(line)])
         return text if sum(c.isalnum() for c in text) >= 2 else ""
@@ -100,6 +106,32 @@ class Ocr:
         }
 
 
+def _seen_before(box: Box, picture: Picture, budget: Budget) -> tuple[Line, Picture] | None:
+    for line, earlier in budget.last_frame:
+        old = line.box
+        moved = max(abs(old.x - box.x), abs(old.y - box.y), abs(old.length - box.length) / 2)
+        if moved < old.height / 5 and earlier.shape == picture.shape:
+            return (
+                (line, earlier)
+                if _same_strokes(_strip(earlier, old), _strip(picture, old))
+                else None
+            )
+    return None
+
+
+def _same_strokes(first: Picture, second: Picture) -> bool:
+    """Whether the strongest edges in each, which are the letters', are edges in the other too."""
+    a, b = (
+        cv2.morphologyEx(strip, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)).max(axis=2)
+        for strip in (first, second)
+    )
+    strong_a, strong_b = a > 0.7 * a.max(), b > 0.7 * b.max()
+    changed = (strong_a & (b < a // 2)) | (strong_b & (a < b // 2))
+    letter = np.ones(_LINE_HEIGHT // 2)
+    edges, lost = (np.convolve(x.sum(axis=0), letter) for x in (strong_a | strong_b, changed))
+    return bool((lost <= 0.03 * edges + 1).all())
+
+
 def _is_text(line: Line) -> bool:
     """Edges and textures are often read as one mark, or as a Chinese stroke."""
     lone_mark = len(line.text) == 1 and not (line.text.isascii() and line.text.isalnum())
@@ -143,8 +175,8 @@ def _pieces(strip: Picture) -> list[Picture]:
     return [_padded(piece, _WIDTH_STEP) for piece in [*pieces, strip]]
 
 
-def _mostly_unreadable(lines: list[Line], picture: Picture) -> bool:
-    """Whether most of what is clearly a line of text, large enough to read, came out as noise."""
+def _has_unreadable_text(lines: list[Line], picture: Picture) -> bool:
+    """Whether a caption, or most of what is clearly text and large enough, came out as noise."""
     clear = [
         line
         for line in lines
@@ -159,8 +191,10 @@ def _mostly_unreadable(lines: list[Line], picture: Picture) -> bool:
         if line.confidence < 0.7 or len(line.text) < 0.6 * line.box.length / line.box.height
     ]
     # A caption spans its picture; a shop's sign in the background does not.
-    prominent = sum(line.box.length for line in unread) > picture.shape[1] / 2
-    return prominent and _area(unread) > _area(lines) / 2
+    span, tallest = picture.shape[1] / 2, max((line.box.height for line in clear), default=0)
+    if any(line.box.length > span and line.box.height > tallest / 2 for line in unread):
+        return True
+    return sum(line.box.length for line in unread) > span and _area(unread) > _area(lines) / 2
 
 
 def _area(lines: list[Line]) -> float:

@@ -16,6 +16,7 @@ from memetag.models.settings import RuntimeSettings
 
 # Threads spend most of their time waiting for the card, and each one waiting fills a batch.
 _THREADS_FOR_EACH_CORE_ON_A_GPU = 4
+_CONTENTS = "contents.txt"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,22 +46,31 @@ class Runtime:
     def converted(self, name: str, build: Callable[[Path], None]) -> Path:
         """The cache's folder `name`, which `build` fills once, however many processes ask."""
         folder = self.cache_dir / "converted" / name
-        if folder.is_dir():
+        if _is_whole(folder):
             return folder
-        draft = folder.with_name(f"{name}.partial")
         try:
             folder.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(folder.with_name(f"{name}.lock")):
-                if not folder.is_dir():
-                    shutil.rmtree(draft, ignore_errors=True)
-                    draft.mkdir()
-                    build(draft)
-                    draft.rename(folder)
+                if not _is_whole(folder):
+                    shutil.rmtree(folder, ignore_errors=True)
+                    folder.mkdir()
+                    build(folder)
+                    (folder / _CONTENTS).write_text(_listing(folder))
         except OSError as error:
             raise SetupError(
                 f"Cannot write to {folder.parent} ({error.strerror}): set --cache-dir."
             ) from error
         return folder
+
+
+def _listing(folder: Path) -> str:
+    files = sorted(file for file in folder.iterdir() if file.name != _CONTENTS)
+    return "".join(f"{file.name} {file.stat().st_size}\n" for file in files)
+
+
+def _is_whole(folder: Path) -> bool:
+    """Not if a build was interrupted, or something has cleaned the cache by the age of files."""
+    return (folder / _CONTENTS).is_file() and (folder / _CONTENTS).read_text() == _listing(folder)
 
 
 def fingerprint(*parts: object) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from sklearn.cross_decomposition import CCA
 from sklearn.decomposition import PCA
+from sklearn.metrics import roc_auc_score
 from sklearn.svm import SVC
 from torch import Tensor
 from torch.nn import functional
@@ -36,16 +37,17 @@ def fit_gate(
     require_both("memes", labels, truth)
     torch.manual_seed(settings.seed)
     image, text = gate_inputs([s.embedding(encoder) for s in train])
+    held_out = gate_inputs([s.embedding(encoder) for s in val])
     gate: SiameseGate | CcaSvmGate
     if settings.gate == "siamese":
-        gate, sizes = fit_siamese(image, text, torch.tensor(labels), progress), (0, 0)
+        # Training settles on a side within its first steps, whether or not it is the better one.
+        both = [fit_siamese(image, text, torch.tensor(labels), side, progress) for side in (1, -1)]
+        gate, sizes = max(both, key=lambda g: roc_auc_score(truth, g(*held_out)[0])), (0, 0)
     else:
         gate = fit_cca_svm(image, text, torch.tensor(labels))
         sizes = gate.image.out_features, len(gate.support)
 
-    margins, distances = (
-        x.numpy() for x in gate(*gate_inputs([s.embedding(encoder) for s in val]))
-    )
+    margins, distances = (x.numpy() for x in gate(*held_out))
     is_meme = np.array(truth, bool)
     found = provenance((s.example for s in train), margins.tolist(), truth)
     lowest = np.quantile(margins[is_meme], 1 - settings.gate_recall)
@@ -77,10 +79,16 @@ def thumbnails(samples: Sequence[Sample], encoder: Encoder, sampler: Sampler) ->
     return [sample for sample in small if sample.features.frames]
 
 
-def fit_siamese(image: Tensor, text: Tensor, labels: Tensor, progress: Progress) -> SiameseGate:
+def fit_siamese(
+    image: Tensor, text: Tensor, labels: Tensor, side: int, progress: Progress
+) -> SiameseGate:
+    """It starts with memes as the far side of the distance if `side` is 1, and the near if -1."""
     gate = SiameseGate(image.shape[1])
     gate.image_scale.fit(image)
     gate.text_scale.fit(text)
+    with torch.no_grad():
+        gate.decision.weight[1] += side / 2
+        gate.decision.bias[1] -= side / 2 * gate(image, text)[1].mean()
 
     def loss(rows: Tensor) -> Tensor:
         margin, _ = gate(image[rows], text[rows])

@@ -3,6 +3,8 @@
 import csv
 import gzip
 import json
+import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,12 +14,13 @@ from memetag.trainer.examples import slug
 Row = dict[str, str]
 
 _ALIASES = {
-    "image": ("img", "image_name", "image_path", "file", "file_name", "filename", "path", "name"),
+    "image": ("img", "image_name", "image_path", "file", "file_name", "filename", "path"),
     "text": ("sentence", "caption"),
     "harmful": ("hateful", "hate", "offensive", "label", "labels", "class"),
     "meme": ("is_meme",),
     "humour": ("humor",),
 }
+_IMAGE_FILE = re.compile(r"\.(png|jpe?g|gif|webp)$", re.IGNORECASE)
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 30  # lines
 
@@ -34,7 +37,7 @@ def read_table(path: Path) -> Iterator[tuple[int, Row | DataError]]:
             lines = list(file)
     except UnicodeDecodeError:
         raise DataError(f"{path} is not UTF-8 text: save it as UTF-8.") from None
-    except (OSError, EOFError) as error:
+    except (OSError, EOFError, zlib.error) as error:
         raise DataError(f"Cannot read {path}: {error}.") from error
     return (
         _json_rows(lines) if _suffix(path).endswith(("jsonl", "json")) else _csv_rows(path, lines)
@@ -98,4 +101,6 @@ def _row(cells: dict[str, str]) -> Row:
     for name, aliases in _ALIASES.items():
         if name not in row and (alias := next((a for a in aliases if a in row), None)):
             row[name] = row.pop(alias)
+    if "image" not in row and _IMAGE_FILE.search(row.get("name", "")):  # PrideMM's column
+        row["image"] = row["name"]
     return {name: value for name, value in row.items() if value}

@@ -42,6 +42,8 @@ def train(
     check_destination(out)
     examples = read_datasets(data)
     images = [e for e in examples if e.image]
+    if not any(e.meme for e in images):  # then those with a harm label are the gate's memes
+        images = [replace(e, meme=True) if _is_labelled_meme(e) else e for e in images]
     texts = [e for e in examples if not e.image and e.harmful is not None]
     has_gate_data = any(e.meme is False for e in images)
     has_memes = any(_is_labelled_meme(e) for e in images)

@@ -1,5 +1,6 @@
 """The `memetag` command."""
 
+import io
 import logging
 import sys
 
@@ -25,6 +26,8 @@ app.command("eval")(evaluate)
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # a picture's words fit no narrower encoding
     logging.basicConfig(format="%(message)s")
     logging.getLogger("memetag").setLevel(logging.INFO)
     try:

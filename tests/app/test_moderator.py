@@ -37,7 +37,7 @@ def test_the_samples_take_their_three_paths(moderator):
 
 def test_paths_bytes_and_posts_keep_their_order_and_errors_stay_their_own(moderator, tmp_path):
     (file := tmp_path / "a.jpg").write_bytes(MEME)
-    post = memetag.Post(MEME, id="p", post_id="9", metadata={"user": 1})
+    post = memetag.Post(MEME, id="p", post_id=9, metadata={"user": 1})
     verdicts = moderator.moderate([file, b"junk", str(tmp_path / "gone.png"), MEME, post])
     assert [v.id for v in verdicts] == [str(file), "1", str(tmp_path / "gone.png"), "3", "p"]
     codes = [v.error and v.error.code for v in verdicts]
@@ -45,6 +45,11 @@ def test_paths_bytes_and_posts_keep_their_order_and_errors_stay_their_own(modera
     assert [v.cached for v in verdicts] == [False, False, False, True, True]
     assert (verdicts[4].post_id, verdicts[4].metadata) == ("9", {"user": 1})
     assert verdicts[0].sha256 == hashlib.sha256(MEME).hexdigest()
+
+
+def test_metadata_that_json_cannot_hold_spoils_only_its_post(moderator):
+    bad, good = moderator.moderate([memetag.Post(MEME, metadata={"a": {1}}), MEME])
+    assert (bad.error.code, good.error) == ("invalid_post", None)
 
 
 def test_one_image_is_not_taken_for_a_list(moderator):
@@ -66,7 +71,7 @@ def test_scores_do_not_depend_on_the_batch(moderator):
 
 
 def test_overlay_text_replaces_ocr(moderator):
-    texts = ["good morning", HOSTILE, " ", "x" * (MAX_TEXT_CHARS + 1)]
+    texts = ["good morning", HOSTILE, " ", "\ufdfa" * MAX_TEXT_CHARS]
     kind, hostile, blank, long = moderator.moderate(
         memetag.Post(MEME, overlay_text=t) for t in texts
     )

@@ -42,6 +42,7 @@ def no_decoding(monkeypatch):
         (b"hello", "unsupported_format"),
         (b"\xff\xd8\xff\xe0 not really a JPEG", "corrupt_image"),
         (SMALL[0] + bytes(MAX_IMAGE_BYTES), "too_large"),
+        (SMALL[0] + b"\xff\xda" * 501, "too_large"),
         (png_claiming(12_000, 12_000), "too_many_pixels"),
         (png_claiming(60_000, 60_000), "too_many_pixels"),
         (png_claiming(1, 5_000_000), "too_many_pixels"),
@@ -52,9 +53,19 @@ def test_refused_without_decoding(data, code, no_decoding):
     assert refusal(data).code == code
 
 
-def test_too_many_frames(monkeypatch):
+@pytest.mark.parametrize("format", ["GIF", "PNG", "WEBP", "TIFF"])
+def test_too_many_frames(format, monkeypatch):
+    data = animation([scene((24, 16), i) for i in range(3)], format)
+    monkeypatch.setattr(decoding, "MAX_FRAMES", 3)
+    assert len(list(pictures(data))) == 3
     monkeypatch.setattr(decoding, "MAX_FRAMES", 2)
-    assert refusal(SMALL[-1]).code == "too_many_frames"
+    assert refusal(data).code == "too_many_frames"
+
+
+def test_pages_that_outgrow_the_first_count_towards_the_limit(monkeypatch):
+    monkeypatch.setattr(decoding, "MAX_ANIMATION_PIXELS", 25_000)
+    pages = [Image.new("RGB", size) for size in [(1, 1)] + [(100, 100)] * 3]
+    assert refusal(animation(pages, "TIFF")).code == "too_many_pixels"
 
 
 @pytest.mark.parametrize("format", ["ICO", "PDF"])

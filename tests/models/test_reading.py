@@ -57,6 +57,11 @@ TWINS = {
         for format in ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "HEIF", "BMP", "TIFF")
     },
     "exif": exif_rotated,
+    "bad exif": lambda: encode(card(), "WEBP", exif=b"Exif\0\0garbage"),
+    "floating point": lambda: encode(
+        Image.fromarray(np.asarray(card(mode="L"), "f") / 255), "TIFF"
+    ),
+    "desktop": lambda: encode(write_on(scene((2560, 1440)), CAPTION, (900, 700), 20)),
     "cmyk": lambda: encode(card().convert("CMYK"), "JPEG"),
     "16-bit": sixteen_bit,
     "palette": lambda: encode(card().quantize(16)),
@@ -116,6 +121,13 @@ def test_a_repeated_frame_is_judged_once(read):
 def test_frames_that_differ_by_one_letter_are_both_judged(read):
     frames = [write_on(scene((640, 400)), t, (320, 200), 16) for t in ("a good cat", "a good rat")]
     assert read(animation(frames, "PNG")).text == "a good cat\na good rat"
+
+
+def test_a_caption_is_read_once_over_a_moving_background(read, monkeypatch):
+    monkeypatch.setattr(extraction, "Budget", partial(Budget, line_pixels=1500))
+    frames = [write_on(scene((640, 400), seed), CAPTION, (320, 200), 40) for seed in range(5)]
+    features = read(animation(frames, "GIF"))
+    assert (len(features.frames), features.text, features.unexamined) == (5, CAPTION, ())
 
 
 def test_frames_past_the_budget_are_named(read, monkeypatch):

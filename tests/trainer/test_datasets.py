@@ -76,7 +76,7 @@ def test_a_folder_for_each_class(make):
 
 
 def test_texts_tasks_and_keywords(make):
-    texts = gzip.compress(b'{"text": "x", "hateful": true, "split": "dev"}\n')
+    texts = gzip.compress(b'{"name": "ann", "text": "x", "hateful": true, "split": "dev"}\n')
     rows = [{"image": "a.png", "label": 0, "label_tone": "Dry", "keywords": ["cat", "hat"]}]
     text, meme = read_datasets([make({"a.png": "", "corpus.jsonl.gz": texts, "own.jsonl": rows})])
     assert (text.source, text.text, text.harmful, text.split) == ("corpus", "x", True, "val")

@@ -83,7 +83,7 @@ def test_atin_adds_what_its_query_attends_to_then_normalises_and_averages():
     torch.testing.assert_close(atin(keywords[None])[0], expected)
 
 
-@pytest.mark.parametrize("fit", [lambda *data: fit_siamese(*data, progress), fit_cca_svm])
+@pytest.mark.parametrize("fit", [lambda *data: fit_siamese(*data, 1, progress), fit_cca_svm])
 def test_gates_learn_whether_the_words_describe_the_picture(fit):
     """Neither half says anything by itself: only their agreement does."""
     image, is_meme = torch.randn(900, 8), torch.arange(900) % 2 == 0
