@@ -15,7 +15,14 @@ from threading import Thread
 from typing import Any, Self, TypeVar
 
 import psutil
-from confluent_kafka import OFFSET_BEGINNING, Consumer, Message, Producer, TopicPartition
+from confluent_kafka import (
+    OFFSET_BEGINNING,
+    Consumer,
+    KafkaException,
+    Message,
+    Producer,
+    TopicPartition,
+)
 from confluent_kafka.admin import AdminClient, NewTopic
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
@@ -35,6 +42,15 @@ def until(condition: Callable[[], T], seconds: float = PATIENCE) -> T:
             raise TimeoutError(f"Still not so after {seconds} s")
         time.sleep(0.05)
     return result
+
+
+def _when_served(ask: Callable[[], T]) -> T:
+    """A broker that has just started neither leads nor coordinates anything yet."""
+    for _ in range(PATIENCE):
+        with suppress(KafkaException):
+            return ask()
+        time.sleep(0.5)
+    return ask()
 
 
 def ended(processes: list[psutil.Process]) -> bool:
@@ -203,7 +219,8 @@ class Rig:
 
     def all_records(self, role: str) -> list[Message]:
         """All that the topic holds now."""
-        _, end = self._reader.get_watermark_offsets(TopicPartition(self.topics[role], 0), 30)
+        partition = TopicPartition(self.topics[role], 0)
+        _, end = _when_served(lambda: self._reader.get_watermark_offsets(partition, 30))
         until(lambda: len(self.records(role)) >= end)
         return self.records(role)
 
@@ -236,7 +253,8 @@ class Rig:
 
     def committed(self) -> dict[int, int]:
         asked = [TopicPartition(self.topics["posts"], n) for n in range(self.partitions)]
-        return {p.partition: max(p.offset, 0) for p in self._reader.committed(asked, 30)}
+        found = _when_served(lambda: self._reader.committed(asked, 30))
+        return {p.partition: max(p.offset, 0) for p in found}
 
 
 class Request(BaseHTTPRequestHandler):

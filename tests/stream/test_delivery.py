@@ -6,12 +6,17 @@ import time
 from kafka_rig import Rig, ended, json_post, until
 
 
-def post_slow(rig, count, seconds=0.02):
-    ids = [f"post-{n}" for n in range(count)]
-    for id in ids:
-        rig.post(id, f"sleep {seconds} {id}".encode())
-    rig.flush()
-    return ids
+def feed_until(rig, ids, condition):
+    """Keep a backlog of slow posts, however long the condition takes. Their ids go into `ids`."""
+
+    def step():
+        for _ in range(200 - len(ids) + len(rig.verdicts())):
+            ids.append(f"post-{len(ids)}")
+            rig.post(ids[-1], f"sleep 0.02 {ids[-1]}".encode())
+        rig.flush()
+        return condition()
+
+    until(step)
 
 
 def test_an_offset_is_not_committed_past_an_unfinished_post(rig, tmp_path):
@@ -46,10 +51,9 @@ def test_an_offset_is_not_committed_when_the_broker_refuses_the_verdict(stack, s
 
 
 def test_sigkill_loses_no_post_and_leaves_no_process(rig):
-    ids = post_slow(rig, 400)
-    first = rig.worker().ready()
+    ids, first = [], rig.worker().ready()
     family = first.family()
-    until(lambda: sum(rig.committed().values()) > 0)
+    feed_until(rig, ids, lambda: sum(rig.committed().values()) > 0)
     family[0].kill()
     assert len(rig.verdicts()) < len(ids)
     until(lambda: ended(family))
@@ -60,16 +64,14 @@ def test_sigkill_loses_no_post_and_leaves_no_process(rig):
 
 
 def test_sigterm_and_rebalances_repeat_no_verdict(rig):
-    ids = post_slow(rig, 500, 0.04)
-    first = rig.worker()
-    until(rig.verdicts)
-    second = rig.worker().ready()
-    until(lambda: second.metric("memetag_verdicts_total") > 0)
+    ids, first = [], rig.worker()
+    feed_until(rig, ids, rig.verdicts)
+    second = rig.worker()
+    feed_until(rig, ids, lambda: second.metric("memetag_verdicts_total") > 0)
     for process in first.family():  # as systemd does
         process.send_signal(signal.SIGTERM)
-    until(lambda: first.process.status is not None)
+    feed_until(rig, ids, lambda: first.process.status is not None)
     assert first.process.status == 0
-    assert len(rig.verdicts()) < len(ids)
 
     rig.wait(*ids)
     assert second.process.stop() == 0
