@@ -30,7 +30,7 @@ outside = rng.sample(of_split(read_datasets([Path(held_out)]), "val"), 1000)
 print("| Base model | Validation AUROC | Held-out corpus AUROC | CPU-ms a text | MB |")
 for name in models:
     settings = TrainSettings(text_model=name, text_epochs=1)
-    fitted = fit_text(examples, settings, Runtime.choose(settings), progress)
+    fitted = fit_text(examples, [], settings, Runtime.choose(settings), progress)
     network = fitted.files[HATE_SPEECH]
     model = TextModel(network, fitted.files[HATE_SPEECH_TOKENIZER], fitted.part.window)
     start = time.thread_time()

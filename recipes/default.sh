@@ -4,10 +4,10 @@
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 data=$1 work=$2
-images=("$data/harmeme" "$data/multioff" "$data/gate" "$work/drawn.jsonl")
+images=("$data/harmeme" "$data/multioff" "$data/gate")
 
 "$root/run" --help >/dev/null
 "$root/.venv/bin/python" "$root/recipes/prepare.py" "$data" "$work"
-"$root/run" train "${images[@]}" "$work/texts.jsonl" --out "$root/models/default"
+"$root/run" train "${images[@]}" "$work/drawn.jsonl" "$work/texts.jsonl" --out "$root/models/default"
 cat "$root/recipes/card.md" >>"$root/models/default/MODEL_CARD.md"
-"$root/run" eval "${images[@]}" "$data/text/sbic_devtest.jsonl.gz" --out "$work/report"
+"$root/run" eval "${images[@]}" "$work/held_out.jsonl" "$data/text/sbic_devtest.jsonl.gz" --out "$work/report"

@@ -3,7 +3,7 @@
     python recipes/prepare.py DATA OUT
 
 The fonts are Debian's: fonts-liberation2, -dejavu-core, -lato, -open-sans, -league-spartan,
--roboto-unhinted and -comic-neue. No font, photo or template is in two of training and test.
+-roboto-unhinted and -comic-neue. No font, photo or template is in both training and test.
 """
 
 import json
@@ -74,8 +74,14 @@ def main(data: Path, out: Path) -> None:
             image = draw(row["text"], rng.choice(backgrounds), rng.choice(fonts), rng)
             image.save(out / "images" / name, quality=rng.randint(65, 92))
             drawn.append(row | {"image": name, "source": f"drawn_{row['source']}"})
-    write(out / "drawn.jsonl", drawn)
-    write(out / "captions.jsonl", captions)
+    # MemeTAG learns from the harmless captions. On validation data, the sentences made it worse
+    # on real memes and added nothing to the text model, so they teach only the gate.
+    lessons = [row for row in drawn if row["source"] == "drawn_captions" and row["split"] != "test"]
+    for row in drawn:
+        if row["source"] != "drawn_captions" and row["split"] == "train":
+            lessons.append(row | {"harmful": None, "meme": True})
+    write(out / "drawn.jsonl", lessons)
+    write(out / "held_out.jsonl", [row for row in drawn if row["split"] != "train"])
 
 
 def rows_of(path: Path) -> list[dict]:

@@ -10,7 +10,9 @@ from pydantic import BaseModel
 from memetag.models.assessment import Assessment
 from memetag.models.errors import BadPost, DataError
 from memetag.models.job import Job
+from memetag.models.memetag import HARMFUL
 from memetag.models.pipeline import HATE_SPEECH, Pipeline
+from memetag.models.policy import Decision
 from memetag.models.verdict import FLAGGED
 from memetag.trainer.datasets import read_datasets
 from memetag.trainer.examples import Example
@@ -21,14 +23,19 @@ ALL = "all"
 _BATCH = 32
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Case:
     """One example and what the bundle made of it."""
 
     example: Example
     sample: Sample | None  # None for a text with no image
     assessment: Assessment
-    flagged: bool
+    decision: Decision
+    reasons: list[str]
+
+    @property
+    def flagged(self) -> bool:
+        return self.decision in FLAGGED
 
     @property
     def risk(self) -> float:
@@ -42,6 +49,7 @@ class Evaluation(BaseModel):
     model: str
     split: str
     pipeline: dict[str, Measures]  # `risk` and the decision, against the harm label
+    harmful: dict[str, Measures]  # the same rows, by MemeTAG's score alone
     gate: dict[str, Measures]  # on the images that have text
     hate_speech: dict[str, Measures]  # on the rows that have no image
     non_memes: dict[str, Measures]  # how often those with no harm label are flagged
@@ -87,11 +95,7 @@ def judge_data(
             advance()
     if not found:
         raise DataError(f"The data has no {split} rows that this bundle can judge: set --split.")
-    decide = pipeline.judge.policy.decide
-    return [
-        Case(example=e, sample=s, assessment=a, flagged=decide(a)[0] in FLAGGED)
-        for e, s, a in found
-    ]
+    return [Case(e, s, a, *pipeline.judge.policy.decide(a)) for e, s, a in found]
 
 
 def evaluate(cases: Sequence[Case], model: str, split: str) -> Evaluation:
@@ -102,6 +106,7 @@ def evaluate(cases: Sequence[Case], model: str, split: str) -> Evaluation:
         model=model,
         split=split,
         pipeline=_by(_source, (c for c in labelled if c.sample), _harm),
+        harmful=_by(_source, (c for c in labelled if c.sample), _memetag),
         gate=_by(_source, gate_cases(cases), _gate),
         hate_speech=_by(_source, (c for c in labelled if not c.sample), _harm),
         non_memes=_by(_source, others, _harm),
@@ -119,6 +124,11 @@ def _source(case: Case) -> str:
 
 def _harm(case: Case) -> tuple[bool, float, bool]:
     return bool(case.example.harmful), case.risk, case.flagged
+
+
+def _memetag(case: Case) -> tuple[bool, float, bool]:
+    score = case.assessment.scores.get(HARMFUL, 0.0)
+    return bool(case.example.harmful), score, HARMFUL in case.reasons
 
 
 def _gate(case: Case) -> tuple[bool, float, bool]:

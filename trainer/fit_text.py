@@ -34,6 +34,7 @@ _WINDOW = 56  # tokens: a few sentences, so that filler cannot drown one of them
 _BATCH = 32
 _SORTED_TOGETHER = 50 * _BATCH  # batches of similar length waste little on padding
 _WITH_FILLER = 0.06
+_LAST_STAGE_RATE = 0.2
 _CHECKPOINT_SECONDS = 120
 
 _Row = tuple[Tensor, bool]
@@ -52,22 +53,31 @@ class TextClassifier(nn.Module):
 
 
 def fit_text(
-    examples: Sequence[Example], settings: TrainSettings, runtime: Runtime, progress: Progress
+    examples: Sequence[Example],
+    memes: Sequence[Example],
+    settings: TrainSettings,
+    runtime: Runtime,
+    progress: Progress,
 ) -> Fitted[HateSpeechPart]:
+    """`memes` are the words of harmless memes. They come last, so new ones cost only minutes."""
     train, val = of_split(examples, "train"), of_split(examples, "val")
     require_both("hateful", (e.harmful for e in train), (e.harmful for e in val))
     torch.manual_seed(settings.seed)
     model, tokenizer = _load(settings.text_model)
     files = {HATE_SPEECH_TOKENIZER: tokenizer.to_str().encode()}
-    batches = _batches(train, Windows(tokenizer, _WINDOW), settings)
-    run = fingerprint(
-        settings.text_model,
-        settings.text_learning_rate,
-        settings.seed,
-        [(ids.tolist(), label) for batch in batches for ids, label in batch],
-    )
-    checkpoint = runtime.cache_dir / "checkpoints" / f"text-{run}.safetensors"
-    _tune(model.to(runtime.device), batches, checkpoint, settings, progress)
+    stages = [(train, settings.text_epochs, settings.text_learning_rate)]
+    if harmless := of_split(memes, "train"):
+        # From the corpora alone, it takes a joke that names a country or a crowd for hate.
+        reminders = random.Random(settings.seed).sample(train, min(len(train), len(harmless)))
+        stages.append((harmless + reminders, 1, _LAST_STAGE_RATE * settings.text_learning_rate))
+    run = settings.text_model
+    for rows, epochs, rate in stages:
+        batches = _batches(rows, Windows(tokenizer, _WINDOW), epochs, settings.seed)
+        tokens = [(ids.tolist(), label) for batch in batches for ids, label in batch]
+        run = fingerprint(run, rate, settings.seed, tokens)
+        checkpoint = runtime.cache_dir / "checkpoints" / f"text-{run}.safetensors"
+        _tune(model.to(runtime.device), batches, checkpoint, rate, progress)
+    train, val = train + harmless, val + of_split(memes, "val")
     files[HATE_SPEECH] = _exported(model.cpu().eval())
 
     # The calibration is of the network as it is served, in 8 bits.
@@ -100,12 +110,12 @@ def _load(name: str) -> tuple[TextClassifier, Tokenizer]:
 
 
 def _batches(
-    examples: Sequence[Example], windows: Windows, settings: TrainSettings
+    examples: Sequence[Example], windows: Windows, epochs: int, seed: int
 ) -> list[list[_Row]]:
-    rng = random.Random(settings.seed)
+    rng = random.Random(seed)
     filler = [e.text or "" for e in examples if not e.harmful]
     batches = []
-    for _ in range(settings.text_epochs):
+    for _ in range(epochs):
         rows = []
         for example in rng.sample(examples, len(examples)):
             text = as_if_read(example.text or "", rng)
@@ -128,7 +138,7 @@ def _tune(
     model: TextClassifier,
     batches: list[list[_Row]],
     checkpoint: Path,
-    settings: TrainSettings,
+    rate: float,
     progress: Progress,
 ) -> None:
     """In eval mode: over so few epochs dropout only costs time, and a resumed run is exact."""
@@ -141,7 +151,7 @@ def _tune(
         advance(first)
         for step in range(first, len(batches)):
             done = (step + 1) / (len(batches) + 1)
-            adam.param_groups[0]["lr"] = settings.text_learning_rate * min(20 * done, 1 - done)
+            adam.param_groups[0]["lr"] = rate * min(20 * done, 1 - done)
             texts, labels = zip(*batches[step], strict=True)
             ids = pad_sequence(list(texts), batch_first=True).to(device)
             mask = pad_sequence([torch.ones_like(t) for t in texts], batch_first=True).to(device)

@@ -1,7 +1,7 @@
 """From data sets to a bundle, in one run."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -81,7 +81,10 @@ def train(
     text = None
     if texts:
         texts = with_splits(texts, [(e.text or "").casefold() for e in texts], settings.seed)
-        text = fit_text(texts + _everyday_texts(samples), settings, runtime, progress)
+        # The text model reads posters, charts and receipts too, so it must have seen some.
+        others = (s for s in samples if s.example.meme is False and s.example.split == "train")
+        jokes = _as_harmless_texts(s for s in memes if s.example.harmful is False)
+        text = fit_text(texts + _as_harmless_texts(others), jokes, settings, runtime, progress)
     elif base and base.manifest.hate_speech:
         kept = _kept(base, files.HATE_SPEECH, files.HATE_SPEECH_TOKENIZER)
         text = Fitted(base.manifest.hate_speech, kept)
@@ -144,14 +147,11 @@ def _split(samples: Sequence[Sample], encoder: Encoder, seed: int) -> list[Sampl
     return [replace(s, example=e) for s, e in zip(samples, examples, strict=True)]
 
 
-def _everyday_texts(samples: Sequence[Sample]) -> list[Example]:
-    """The text model reads posters, charts and receipts too, so it must have seen some."""
+def _as_harmless_texts(samples: Iterable[Sample]) -> list[Example]:
     return [
         replace(sample.example, image=None, text=sample.features.text, harmful=False)
         for sample in samples
-        if sample.example.meme is False
-        and not sample.example.harmful
-        and sample.example.split == "train"
+        if not sample.example.harmful
     ]
 
 

@@ -83,13 +83,24 @@ def test_atin_adds_what_its_query_attends_to_then_normalises_and_averages():
     torch.testing.assert_close(atin(keywords[None])[0], expected)
 
 
-@pytest.mark.parametrize("fit", [lambda *data: fit_siamese(*data, 1, progress), fit_cca_svm])
-def test_gates_learn_whether_the_words_describe_the_picture(fit):
+def auroc(margin, truth):
+    return (margin[truth][:, None] > margin[~truth]).float().mean()
+
+
+@pytest.mark.parametrize("side", [1, -1])
+def test_the_siamese_gate_puts_memes_on_one_side_of_the_distance(side):
+    is_meme = torch.arange(400) % 2 == 0
+    image, text = torch.randn(400, 32) + is_meme[:, None], torch.randn(400, 32)
+    gate = fit_siamese(image[:300], text[:300], is_meme[:300], side, progress)
+    margin, distance = gate(image[300:], text[300:])
+    assert auroc(margin, is_meme[300:]) > 0.95
+    assert auroc(side * distance, is_meme[300:]) > 0.95
+
+
+def test_the_cca_gate_learns_whether_the_words_describe_the_picture():
     """Neither half says anything by itself: only their agreement does."""
     image, is_meme = torch.randn(900, 8), torch.arange(900) % 2 == 0
     text = torch.where(is_meme[:, None], torch.randn(900, 8), image + 0.1 * torch.randn(900, 8))
-    gate = fit(image[:700], text[:700], is_meme[:700])
-    margin, distance = gate(image[700:], text[700:])
-    is_meme = is_meme[700:]
-    assert (margin[is_meme][:, None] > margin[~is_meme]).float().mean() > 0.9
-    assert distance[is_meme].mean() > distance[~is_meme].mean()
+    margin, distance = fit_cca_svm(image[:700], text[:700], is_meme[:700])(image[700:], text[700:])
+    assert auroc(margin, is_meme[700:]) > 0.9
+    assert auroc(distance, is_meme[700:]) > 0.9

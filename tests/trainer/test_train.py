@@ -126,7 +126,7 @@ def test_missing_gate_data_names_the_way_out(data, settings, tmp_path):
         train([data / "memes.csv"], tmp_path / "new", None, settings, progress)
 
 
-def test_the_text_model_learns_and_resumes(bundle, settings, tmp_path, monkeypatch, caplog):
+def test_the_text_model_learns_and_resumes(data, bundle, settings, tmp_path, monkeypatch, caplog):
     rows = [
         {"text": caption.format(f"{a} {b}"), "label": harmful}
         for harmful, caption in enumerate([CALM, STORM])
@@ -134,7 +134,12 @@ def test_the_text_model_learns_and_resumes(bundle, settings, tmp_path, monkeypat
         for b in THINGS[:6]
     ]
     small = settings.model_copy(update={"text_model": "sentence-transformers/all-MiniLM-L6-v2"})
-    run = [write(tmp_path / "texts.csv", rows)], tmp_path / "new", Bundle.open(bundle), small
+    run = (
+        [write(tmp_path / "texts.csv", rows), data / "memes.csv"],
+        tmp_path / "new",
+        Bundle.open(bundle),
+        small,
+    )
 
     def save_and_stop(*arguments, save=fit_text._save):
         save(*arguments)
