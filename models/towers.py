@@ -73,10 +73,7 @@ def load_towers(architecture: str, pretrained: str) -> tuple[ImageTower, TextTow
     try:
         clip = open_clip.create_model(architecture, pretrained=pretrained)
     except (OSError, RuntimeError) as error:
-        raise SetupError(
-            f"The encoder {architecture}/{pretrained} could not be loaded: check that "
-            f"huggingface.co can be reached, or fill HF_HOME from a machine that can. ({error})"
-        ) from error
+        raise _unavailable(f"The encoder {architecture}/{pretrained}", error) from error
     clip.eval().requires_grad_(False)
     return ImageTower(clip).eval(), TextTower(clip).eval()
 
@@ -87,7 +84,10 @@ def load_tokenizer(architecture: str) -> tuple[Tokenizer, int, int]:
     open_clip's own is slow to import, remembers every word it has seen, and stops reading where a
     text says "<end_of_text>".
     """
-    original = open_clip.get_tokenizer(architecture)
+    try:
+        original = open_clip.get_tokenizer(architecture)
+    except OSError as error:
+        raise _unavailable(f"The tokenizer of {architecture}", error) from error
     steps: list[normalizers.Normalizer] = []
     if isinstance(original, SimpleTokenizer):
         tokenizer = _clip_bpe(original)
@@ -106,6 +106,13 @@ def load_tokenizer(architecture: str) -> tuple[Tokenizer, int, int]:
     tokenizer.normalizer = normalizers.Sequence(steps)
     tokenizer.no_padding()
     return tokenizer, original.context_length, original.pad_token_id or 0
+
+
+def _unavailable(what: str, error: Exception) -> SetupError:
+    return SetupError(
+        f"{what} could not be loaded: check that huggingface.co can be reached, or fill HF_HOME "
+        f"from a machine that can. ({error})"
+    )
 
 
 def _clip_bpe(original: SimpleTokenizer) -> Tokenizer:

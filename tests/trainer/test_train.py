@@ -13,7 +13,10 @@ from memetag.cli.main import app
 from memetag.cli.output import progress
 from memetag.models.bundle import GATE, HATE_SPEECH, MEMETAG, Bundle
 from memetag.models.errors import DataError
-from memetag.models.settings import CacheSettings
+from memetag.models.job import Job
+from memetag.models.pipeline import Pipeline
+from memetag.models.post import Content
+from memetag.models.settings import CacheSettings, ModelSettings
 from memetag.samples import draw_meme
 from memetag.trainer import fit_text, store
 from memetag.trainer.settings import TrainSettings
@@ -119,6 +122,17 @@ def test_the_cca_gate_can_be_served(data, settings, tmp_path):
         [data / "dog0.jpg", data / "dog.png"]
     )
     assert [verdict.is_meme for verdict in verdicts] == [True, False]
+
+
+def test_only_memes_pay_for_a_second_encoder(data, settings, bundle, tmp_path):
+    # The same download under another activation, which makes it another encoder.
+    other = settings.model_copy(update={"encoder": "ViT-B-32/openai"})
+    train([data / "memes.csv"], tmp_path / "two", Bundle.open(bundle), other, progress)
+    pipeline = Pipeline.load(ModelSettings(model=tmp_path / "two"))
+    jobs = [Job(content=Content(image=(data / n).read_bytes())) for n in ("pier1.jpg", "pier.png")]
+    meme, invoice = pipeline.assess(jobs)
+    assert [len(o.features.frames[0].embeddings) for o in (meme, invoice)] == [2, 1]
+    assert meme.assessment.scores["harmful"] > 0.5
 
 
 def test_missing_gate_data_names_the_way_out(data, settings, tmp_path):
