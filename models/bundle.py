@@ -27,7 +27,7 @@ class Bundle:
 
     @classmethod
     def of(cls, manifest: Manifest, files: Mapping[str, bytes]) -> Self:
-        checksums = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
+        checksums = {name: hashlib.sha256(files[name]).hexdigest() for name in sorted(files)}
         return cls(manifest=manifest.model_copy(update={"checksums": checksums}), files=files)
 
     @classmethod

@@ -17,7 +17,8 @@ def test_the_default_is_under_its_size_limit():
 
 
 def test_saving_and_opening_keeps_the_identity(folder):
-    bundle = Bundle.open()
+    default = Bundle.open()
+    bundle = Bundle.of(default.manifest, dict(reversed(default.files.items())))
     bundle.save(folder, "card")
     assert Bundle.open(folder).name == bundle.name
     assert [entry.name for entry in folder.parent.iterdir()] == ["bundle"]
