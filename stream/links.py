@@ -26,7 +26,7 @@ MAX_REDIRECTS = 5
 MAX_BACKOFF_SECONDS = 30
 # A link that hangs holds a connection that other posts need. So a first try waits only briefly
 # for an answer, and patience is left to the retries, which have connections of their own.
-FIRST_ANSWER_SECONDS = 2
+FIRST_ANSWER_SECONDS = 1
 _IN_MEMORY_BYTES = 256 * 2**10
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
 _PASSING = frozenset({408, 425, 429, *range(500, 600)})
