@@ -4,14 +4,12 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import count
-from unicodedata import normalize
 
 from memetag.models.decoding import Picture, pictures
 from memetag.models.encoder import Encoder
-from memetag.models.errors import BadPost
 from memetag.models.features import Embedding, Features, Frame
 from memetag.models.ocr import Budget, Ocr
-from memetag.models.post import MAX_TEXT_CHARS, Content
+from memetag.models.post import Content, check_text
 from memetag.models.stopwatch import Stopwatch
 
 MAX_ENCODED_FRAMES = 150
@@ -19,7 +17,7 @@ MAX_ENCODED_FRAMES = 150
 
 def extract(content: Content, ocr: Ocr, encoder: Encoder, watch: Stopwatch) -> Features:
     """Read each frame, and encode those that have text. Raises BadPost."""
-    _check_length(content.overlay_text or "")
+    check_text(content.overlay_text or "")
     budget = Budget()
     embed = _Embedder(encoder, watch)
     frames: list[Frame] = []
@@ -46,15 +44,6 @@ def with_embeddings(
     embed = _Embedder(encoder, watch)
     done = {i: embed(missing[i], picture) for i, picture in _only(missing, content, watch)}
     return replace(features, frames=tuple(done.get(f.index, f) for f in features.frames))
-
-
-def _check_length(text: str) -> None:
-    # One character can spell out as 18, and a token can be as short as a byte.
-    if len(text) > MAX_TEXT_CHARS or len(normalize("NFKC", text).encode()) > 2 * MAX_TEXT_CHARS:
-        raise BadPost(
-            "text_too_long",
-            f"overlay_text is over {MAX_TEXT_CHARS:,} characters or {2 * MAX_TEXT_CHARS:,} bytes.",
-        )
 
 
 class _Embedder:

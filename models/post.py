@@ -4,6 +4,7 @@ import hashlib
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
+from unicodedata import normalize
 
 from pydantic import BaseModel, ConfigDict, JsonValue
 
@@ -16,6 +17,15 @@ MAX_TEXT_CHARS = 20_000
 def check_size(image_bytes: int) -> None:
     if image_bytes > MAX_IMAGE_BYTES:
         raise BadPost("too_large", f"The image is over the limit of {MAX_IMAGE_BYTES >> 20} MB.")
+
+
+def check_text(text: str) -> None:
+    # One character can spell out as 18, and a token can be as short as a byte.
+    if len(text) > MAX_TEXT_CHARS or len(normalize("NFKC", text).encode()) > 2 * MAX_TEXT_CHARS:
+        raise BadPost(
+            "text_too_long",
+            f"overlay_text is over {MAX_TEXT_CHARS:,} characters or {2 * MAX_TEXT_CHARS:,} bytes.",
+        )
 
 
 class Source(BaseModel):

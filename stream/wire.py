@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 from pydantic_core import to_json
 
 from memetag.models.errors import BadPost, first_problem
-from memetag.models.post import MAX_TEXT_CHARS, Content, Envelope, check_size
+from memetag.models.post import MAX_TEXT_CHARS, Content, Envelope, check_size, check_text
 from memetag.stream.records import Record
 from memetag.stream.settings import MAX_RECORD_BYTES, FieldSettings
 
@@ -111,8 +111,7 @@ class Parser:
             if (found := _find(document, path)) not in (None, ""):
                 fields[name] = found
         post = _validate(fields)
-        if len(post.overlay_text or "") > MAX_TEXT_CHARS:
-            raise BadPost("text_too_long", f"overlay_text is over {MAX_TEXT_CHARS} characters.")
+        check_text(post.overlay_text or "")
         url = post.image_url or ""
         if encoded := post.image_base64 or (_DATA_URL.match(url) and url):
             return Content(image=_from_base64(encoded), overlay_text=post.overlay_text)
