@@ -14,6 +14,15 @@ class GateResult(BaseModel):
     distance: float = Field(description="Between the picture and its words, in the gate.")
 
 
+class Pdq(BaseModel):
+    """Meta's perceptual hash of the first frame, in ThreatExchange's form."""
+
+    model_config = ConfigDict(frozen=True)
+
+    hash: str = Field(pattern=r"^[0-9a-f]{64}$")
+    quality: int = Field(ge=0, le=100, description="Under 50, the picture is too plain to match.")
+
+
 class Assessment(BaseModel):
     """It holds no number that is not finite, so it is always safe to cache and publish."""
 
@@ -27,3 +36,6 @@ class Assessment(BaseModel):
     risk: Probability | None = None
     labels: dict[str, str] = {}
     tags: tuple[str, ...] = ()
+    pdq: Pdq | None = None
+    # MemeTAG's score for an image that the gate dropped, if it fell in the sample.
+    gated_out_score: Probability | None = None

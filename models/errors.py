@@ -9,7 +9,10 @@ MemetagError
 Anything else is a fault of memetag's own, and is never blamed on a post.
 """
 
-from pydantic import ValidationError
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # the CLI imports this file before it prints its help
+    from pydantic import ValidationError
 
 
 class MemetagError(Exception):
@@ -40,7 +43,7 @@ class DataError(SetupError):
     pass
 
 
-def first_problem(error: ValidationError) -> str:
+def first_problem(error: "ValidationError") -> str:
     """One line on what failed validation, without the value, which may be huge or secret."""
     problem = error.errors()[0]
     where = ".".join(str(part) for part in problem["loc"])

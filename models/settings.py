@@ -34,6 +34,12 @@ class ModelSettings(RuntimeSettings):
     model: Path | None = Field(
         default=None, description="A bundle's folder. By default, the bundle that ships."
     )
+    gate_sample_rate: float = Field(
+        default=0.05,
+        ge=0,
+        le=1,
+        description="The share of gated-out images that are scored anyway, to count the misses.",
+    )
     review_threshold: float | None = Field(
         default=None,
         ge=0,

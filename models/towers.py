@@ -13,6 +13,7 @@ from open_clip.tokenizer import HFTokenizer, SimpleTokenizer
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers import PreTrainedConfig
 
 from memetag.models.errors import SetupError
 
@@ -84,8 +85,11 @@ def load_tokenizer(architecture: str) -> tuple[Tokenizer, int, int]:
     open_clip's own is slow to import, remembers every word it has seen, and stops reading where a
     text says "<end_of_text>".
     """
+    on_the_hub = "hf_tokenizer_name" in open_clip.get_model_config(architecture)["text_cfg"]
+    # A tokenizer's repository may hold no model's config, which transformers would ask for.
+    options = {"config": PreTrainedConfig()} if on_the_hub else {}
     try:
-        original = open_clip.get_tokenizer(architecture)
+        original = open_clip.get_tokenizer(architecture, **options)
     except OSError as error:
         raise _unavailable(f"The tokenizer of {architecture}", error) from error
     steps: list[normalizers.Normalizer] = []

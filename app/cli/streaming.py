@@ -27,17 +27,10 @@ CodeFlag = Annotated[list[str] | None, typer.Option(help="Only this cause. May b
 IdFlag = Annotated[list[str] | None, typer.Option(help="Only this id. May be repeated.")]
 SinceFlag = Annotated[datetime | None, typer.Option(help="Only those written since then, in UTC.")]
 
-
-def register(app: typer.Typer) -> None:
-    for command in (demo, dev, worker, submit, tail):
-        app.command()(with_settings(command))
-    app.command()(schema)
-    letters = typer.Typer(help="See and replay the posts behind errors.", no_args_is_help=True)
-    letters.command("list")(with_settings(list_dead_letters))
-    letters.command("replay")(with_settings(replay_dead_letters))
-    app.add_typer(letters, name="dead-letters")
+letters = typer.Typer()
 
 
+@with_settings
 def demo(
     paths: Annotated[
         list[Path] | None, typer.Argument(help="Images or folders. By default, harmless samples.")
@@ -72,6 +65,7 @@ def demo(
         raise typer.Exit(1)
 
 
+@with_settings
 def dev(
     *,
     dir: Annotated[
@@ -108,6 +102,7 @@ def dev(
             time.sleep(0.5)
 
 
+@with_settings
 def worker(settings: WorkerSettings) -> None:
     """Judge the posts in Kafka. Serves /metrics, /healthz and /readyz."""
     from memetag.samples import draw_meme
@@ -116,6 +111,7 @@ def worker(settings: WorkerSettings) -> None:
     worker.run(settings, canary=draw_meme("WHEN THE TESTS PASS", "ON THE FIRST TRY"))
 
 
+@with_settings
 def submit(
     paths: Annotated[list[Path], typer.Argument(help="Images, or folders of them.")],
     *,
@@ -141,6 +137,7 @@ def submit(
         raise typer.Exit(1)
 
 
+@with_settings
 def tail(
     *,
     flagged: Annotated[bool, typer.Option("--flagged", help="Read the flagged topic.")] = False,
@@ -182,6 +179,8 @@ def schema(kind: Kind) -> None:
     print(json.dumps(dialect | model.model_json_schema(mode="serialization"), indent=2))
 
 
+@letters.command("list")
+@with_settings
 def list_dead_letters(
     *,
     code: CodeFlag = None,
@@ -195,8 +194,8 @@ def list_dead_letters(
 
     async def show() -> None:
         selection = dead_letters.Selection(codes=code or (), ids=id or (), since=_utc(since))
-        async with aclosing(dead_letters.read(settings, selection)) as letters:
-            async for letter in letters:
+        async with aclosing(dead_letters.read(settings, selection)) as found:
+            async for letter in found:
                 trail, at = letter.trail, letter.record.posted_at
                 row = {
                     "time": at and at.isoformat(timespec="seconds"),
@@ -213,6 +212,8 @@ def list_dead_letters(
     _run(settings, show())
 
 
+@letters.command("replay")
+@with_settings
 def replay_dead_letters(
     *, code: CodeFlag = None, id: IdFlag = None, since: SinceFlag = None, settings: KafkaSettings
 ) -> None:

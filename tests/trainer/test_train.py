@@ -9,7 +9,7 @@ from pictures import card, encode
 from typer.testing import CliRunner
 
 import memetag
-from memetag.cli.main import app
+from memetag.cli.main import application
 from memetag.cli.output import progress
 from memetag.models.bundle import GATE, HATE_SPEECH, MEMETAG, Bundle
 from memetag.models.errors import DataError
@@ -184,7 +184,8 @@ def test_eval_writes_its_figures_and_a_page_where_names_stay_text(data, settings
         "--cache-dir",
         settings.cache_dir,
     ]
-    result = CliRunner().invoke(app, ["eval", *map(str, arguments)], catch_exceptions=False)
+    words = ["eval", *map(str, arguments)]
+    result = CliRunner().invoke(application(words), words, catch_exceptions=False)
     figures = json.loads((tmp_path / "eval.json").read_text())
     assert figures["pipeline"]["memes"]["rows"] == 6
     assert figures["pipeline"]["memes"]["metrics"]["auroc"]["value"] == 1
