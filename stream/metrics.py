@@ -10,6 +10,7 @@ from memetag.models.verdict import Verdict
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_TWENTIETHS = [n / 20 for n in range(1, 21)]
 
 LATENCY = Histogram(
     "memetag_latency_seconds",
@@ -20,7 +21,10 @@ STAGE = Histogram("memetag_stage_seconds", "Time in each stage.", ["stage"], buc
 BATCH_SIZE = Histogram(
     "memetag_batch_size", "Images in a batch for the models.", buckets=[2**n for n in range(9)]
 )
-SCORE = Histogram("memetag_score", "Scores.", ["score"], buckets=[n / 20 for n in range(1, 21)])
+SCORE = Histogram("memetag_score", "Scores, by bundle.", ["score", "model"], buckets=_TWENTIETHS)
+SHADOW_SCORE = Histogram(
+    "memetag_shadow_score", "The shadow bundle's scores.", ["score", "model"], buckets=_TWENTIETHS
+)
 
 VERDICTS = Counter("memetag_verdicts", "Verdicts that the broker acknowledged.", ["decision"])
 GATE = Counter("memetag_gate", "Images with text, by the gate's answer.", ["result"])
@@ -30,6 +34,16 @@ DEAD_LETTERS = Counter("memetag_dead_letters", "Dead letters.", ["cause"])
 RETRIES = Counter("memetag_url_retries", "Failed downloads that will be tried again.")
 LOST = Counter("memetag_lost_records", "Offsets that retention deleted unjudged.", ["topic"])
 MODEL_RESTARTS = Counter("memetag_model_restarts", "Restarts of the model process.")
+FEEDBACK = Counter("memetag_feedback", "Feedback records, by what became of them.", ["result"])
+BANK_MATCHES = Counter("memetag_bank_matches", "Verdicts that name a bank entry.", ["decision"])
+BLOCKS_HELD = Counter("memetag_blocks_held", "The model's blocks that the guard made reviews.")
+GATE_SAMPLES = Counter(
+    "memetag_gate_samples", "Gated-out images scored anyway. A miss was harmful.", ["result"]
+)
+SHADOW = Counter(
+    "memetag_shadow_posts", "Posts, by how the shadow bundle's decision compares.", ["result"]
+)
+BUNDLE_CHANGES = Counter("memetag_bundle_changes", "Bundles that the registry named.", ["result"])
 
 LAG = Gauge("memetag_consumer_lag", "Records not yet judged.", ["topic", "partition"])
 OLDEST = Gauge(
@@ -37,6 +51,16 @@ OLDEST = Gauge(
 )
 STALLED = Gauge("memetag_stalled_seconds", "Since this worker last committed or was caught up.")
 MODEL = Gauge("memetag_model_info", "The bundle in use.", ["model"])
+SHADOW_MODEL = Gauge("memetag_shadow_model_info", "The bundle in shadow, if any.", ["model"])
+BUNDLE_REFUSED = Gauge(
+    "memetag_bundle_refused", "1 while this pointer names a bundle that was refused.", ["pointer"]
+)
+BLOCK_GUARD = Gauge("memetag_block_guard_active", "1 while the model's blocks are over the rate.")
+BANK_ENTRIES = Gauge("memetag_bank_entries", "Entries in this worker's copy of the bank.")
+BANK_READY = Gauge("memetag_bank_ready", "1 once this worker has caught up with the bank.")
+BANK_LAG = Gauge("memetag_bank_lag", "Records of the bank topic that this worker has yet to read.")
+GPU_MEMORY_USED = Gauge("memetag_gpu_memory_used_bytes", "In use on the card. 0 on a CPU.")
+GPU_MEMORY_TOTAL = Gauge("memetag_gpu_memory_total_bytes", "The card's memory. 0 on a CPU.")
 
 # A series that first appears at 1 shows no increase, so an alert would miss its first event.
 for _decision in get_args(Decision):
@@ -47,6 +71,18 @@ for _result in ("scores", "features", "in_flight", "miss"):
     CACHE.labels(_result)
 for _cause in ("unavailable", "garbage"):
     CACHE_ERRORS.labels(_cause)
+for _result in ("applied", "stale", "refused"):
+    FEEDBACK.labels(_result)
+for _decision in ("allow", "review", "block"):
+    BANK_MATCHES.labels(_decision)
+for _result in ("harmless", "miss"):
+    GATE_SAMPLES.labels(_result)
+for _result in ("agree", "stricter", "laxer", "skipped"):
+    SHADOW.labels(_result)
+for _result in ("swapped", "refused"):
+    BUNDLE_CHANGES.labels(_result)
+for _pointer in ("current", "shadow"):
+    BUNDLE_REFUSED.labels(_pointer)
 
 
 def count(verdict: Verdict) -> None:
@@ -59,4 +95,4 @@ def count(verdict: Verdict) -> None:
         DEAD_LETTERS.labels(verdict.error.code).inc()
     for name, score in verdict.scores:
         if score is not None:
-            SCORE.labels(name).observe(score)
+            SCORE.labels(name, verdict.model).observe(score)

@@ -19,6 +19,7 @@ Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,240}$")]
 JsonPath = Annotated[str, Field(pattern=r"^[^.$][^.]*(\.[^.]+)*$")]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Days = Annotated[float, Field(gt=0, le=36_500)]
 
 
 class TopicSettings(Settings):
@@ -31,10 +32,20 @@ class TopicSettings(Settings):
         default="memetag.dead-letters", description="The records behind error verdicts."
     )
     feedback_topic: Name = Field(default="memetag.feedback", description="Moderators' decisions.")
+    bank_topic: Name = Field(
+        default="memetag.bank", description="The latest decision on each image. It is compacted."
+    )
     retries_topic: Name | None = Field(
         default=None, description="Posts that wait for another try. By default, GROUP.retries."
     )
     group: Name = Field(default="memetag", description="The workers' consumer group.")
+    posts_retention_days: Days = Field(
+        default=7, description="What memetag sets when it makes the posts and retry topics."
+    )
+    verdicts_retention_days: Days = Field(default=7, description="The same for verdicts.")
+    flagged_retention_days: Days = Field(default=30, description="The same for flagged verdicts.")
+    dead_letters_retention_days: Days = Field(default=14, description="The same for dead letters.")
+    feedback_retention_days: Days = Field(default=90, description="The same for feedback.")
 
     @property
     def retries(self) -> str:
@@ -46,9 +57,26 @@ class TopicSettings(Settings):
         """The topics that a worker writes to."""
         return [self.verdicts_topic, self.flagged_topic, self.dead_letters_topic, self.retries]
 
+    @property
+    def topics(self) -> list[str]:
+        """Every topic. A worker needs them all."""
+        return [self.posts_topic, self.feedback_topic, self.bank_topic, *self.outputs]
+
+    @property
+    def retention_days(self) -> dict[str, float]:
+        """By topic. The bank has none: it is compacted, and keeps an entry until it is removed."""
+        return {
+            self.posts_topic: self.posts_retention_days,
+            self.retries: self.posts_retention_days,
+            self.verdicts_topic: self.verdicts_retention_days,
+            self.flagged_topic: self.flagged_retention_days,
+            self.dead_letters_topic: self.dead_letters_retention_days,
+            self.feedback_topic: self.feedback_retention_days,
+        }
+
     @model_validator(mode="after")
     def _distinct(self) -> Self:
-        names = [self.posts_topic, self.feedback_topic, *self.outputs]
+        names = self.topics
         for name in names:
             if names.count(name) > 1:
                 raise ValueError(f"Two topic settings are both {name}: give each its own topic.")

@@ -22,21 +22,21 @@ log = logging.getLogger(__name__)
 
 
 def redis_server(cache: Path) -> Path:
-    return _on_path("redis-server") or _from_conda_forge("redis-server", cache) / "bin/redis-server"
+    return _on_path("redis-server") or from_conda_forge("redis-server", cache) / "bin/redis-server"
 
 
 def java(cache: Path) -> Path:
     found = _on_path("java")
     if found and _java_version(found) >= JAVA_VERSION:
         return found
-    return _from_conda_forge("openjdk=21", cache) / "lib/jvm/bin/java"
+    return from_conda_forge("openjdk=21", cache) / "lib/jvm/bin/java"
 
 
 def kafka_jars(cache: Path) -> Path:
     """A folder that holds Apache Kafka and all that it depends on."""
 
     def download(folder: Path) -> None:
-        maven = _on_path("mvn") or _from_conda_forge("maven", cache) / "bin/mvn"
+        maven = _on_path("mvn") or from_conda_forge("maven", cache) / "bin/mvn"
         log.info("Downloading Apache Kafka %s from Maven Central into %s", KAFKA_VERSION, folder)
         # Maven prefers JAVA_HOME, which may name a Java that is gone or too old.
         environment = {name: value for name, value in os.environ.items() if name != "JAVA_HOME"}
@@ -81,7 +81,7 @@ def _run_maven(command: list[str | Path], work: Path, environment: dict[str, str
         )
 
 
-def _from_conda_forge(spec: str, cache: Path) -> Path:
+def from_conda_forge(spec: str, cache: Path) -> Path:
     name = spec.partition("=")[0]
 
     async def install(prefix: Path) -> None:

@@ -75,9 +75,8 @@ def running(
         held.enter_context(broker)
         # Not read from the environment, whose credentials are not this broker's.
         settings = KafkaSettings.model_construct(brokers=broker.address, **dict(topics or {}))
-        names = [settings.posts_topic, settings.feedback_topic, *settings.outputs]
         with kafka.explained(settings):
-            asyncio.run(kafka.create_topics(settings, names))
+            asyncio.run(kafka.create_topics(settings, settings.topics))
         yield Stack(folder=folder, kafka=broker, redis=redis, settings=settings)
 
 
