@@ -8,6 +8,7 @@ from typing import Any
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, ConsumerRecord, TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.admin.config_resource import ConfigResource
 from aiokafka.conn import collect_hosts, create_conn
 from aiokafka.helpers import create_ssl_context
 from aiokafka.protocol.metadata import MetadataRequest
@@ -17,6 +18,7 @@ from memetag.models.post import Source
 from memetag.stream import header_names
 from memetag.stream.records import Record, moment
 from memetag.stream.settings import MAX_MESSAGE_BYTES, KafkaSettings
+from memetag.stream.topics import BROKERS_CHOICE, LayoutSettings, Topic, plan
 
 _REQUEST_SECONDS = 30
 _CONNECT_SECONDS = 10
@@ -113,8 +115,7 @@ def explained(settings: KafkaSettings) -> Iterator[None]:
 async def partitions(settings: KafkaSettings, topics: Sequence[str]) -> list[TopicPartition]:
     """Every partition of the topics. A missing topic is an error, and is never created."""
     async with _admin(settings) as admin:
-        # Asking for a topic by name would make a broker that auto-creates topics create it.
-        found = {t["topic"]: t["partitions"] for t in await admin.describe_topics()}
+        found = await _visible(admin)
     for topic in topics:
         if topic not in found:
             raise SetupError(
@@ -124,22 +125,61 @@ async def partitions(settings: KafkaSettings, topics: Sequence[str]) -> list[Top
     return [TopicPartition(topic, p["partition"]) for topic in topics for p in found[topic]]
 
 
-async def create_topics(settings: KafkaSettings, topics: Sequence[str]) -> list[str]:
-    """Create those that are missing, as the broker's defaults have it. Returns their names."""
-    holds_posts = (settings.posts_topic, settings.retries, settings.dead_letters_topic)
-    large = {"max.message.bytes": str(MAX_MESSAGE_BYTES)}
+async def describe_topics(settings: KafkaSettings, topics: Sequence[str]) -> dict[str, Topic]:
+    """Those that exist, as the broker has them now."""
+    async with _admin(settings) as admin:
+        found = await _visible(admin)
+        names = [name for name in topics if name in found]
+        responses = await admin.describe_configs([ConfigResource("topic", n) for n in names])
+    configs: dict[str, dict[str, str]] = {}
+    for code, reason, _, name, entries in (r for each in responses for r in each.resources):
+        if code and errors.for_code(code) is not errors.TopicAuthorizationFailedError:
+            raise errors.for_code(code)(reason)
+        configs[name] = {config: value for config, value, *_ in entries if value is not None}
+    return {
+        name: Topic(
+            name=name,
+            partitions=len(found[name]),
+            replication=min(len(p["replicas"]) for p in found[name]),
+            leaderless=sum(p["leader"] < 0 for p in found[name]),
+            configs=configs[name],
+        )
+        for name in names
+    }
+
+
+async def check_brokers(settings: KafkaSettings) -> int:
+    """Tries each at the address that it advertises, which clients go on to use. Counts them."""
+    brokers = (await _bootstrap(settings)).brokers
+    for _, host, port, *_ in brokers:
+        try:
+            await _greet(settings, host, port)
+        except (OSError, errors.KafkaError) as error:
+            raise SetupError(
+                f"Kafka at {settings.brokers} sends clients to {host}:{port}, which cannot be "
+                "reached from here: correct the broker's advertised.listeners, or the route."
+            ) from error
+    return len(brokers)
+
+
+async def create_topics(
+    settings: KafkaSettings, topics: Sequence[str], layout: LayoutSettings | None = None
+) -> list[str]:
+    """Create those that are missing, and leave the others as they are. Returns their names."""
+    layout = layout or LayoutSettings.model_construct()
     async with _admin(settings) as admin:
         missing = sorted(set(topics) - set(await admin.list_topics()))
         if not missing:
             return []
-        response = await admin.create_topics(
-            [NewTopic(name, -1, -1, {}, large if name in holds_posts else {}) for name in missing]
-        )
+        response = await admin.create_topics([_new(plan(settings, n, layout)) for n in missing])
         for name, code, reason in response.topic_errors:
             if code and errors.for_code(code) is not errors.TopicAlreadyExistsError:
+                cause = errors.for_code(code)
+                fix = "create it, or correct the topic's setting"
+                if cause is errors.InvalidReplicationFactorError:
+                    fix = "give `memetag topics create` a lower --replication"
                 raise SetupError(
-                    f"Cannot create the topic {name} ({reason or errors.for_code(code).message}): "
-                    "create it, or correct the topic's setting."
+                    f"Cannot create the topic {name} ({reason or cause.message}): {fix}."
                 )
         # Brokers hear of a topic a moment after the controller has made it, and serve it later yet.
         for _ in range(_REQUEST_SECONDS * 10):
@@ -151,9 +191,20 @@ async def create_topics(settings: KafkaSettings, topics: Sequence[str]) -> list[
     return missing
 
 
+def _new(topic: Topic) -> NewTopic:
+    # aiokafka takes the broker's choice only beside an empty assignment, and a number only without.
+    assignment: object = {} if BROKERS_CHOICE in (topic.partitions, topic.replication) else None
+    return NewTopic(topic.name, topic.partitions, topic.replication, assignment, topic.configs)
+
+
+async def _visible(admin: AIOKafkaAdminClient) -> dict[str, list[dict[str, Any]]]:
+    # Asking for a topic by name would make a broker that auto-creates topics create it.
+    return {topic["topic"]: topic["partitions"] for topic in await admin.describe_topics()}
+
+
 @asynccontextmanager
 async def _admin(settings: KafkaSettings) -> AsyncIterator[AIOKafkaAdminClient]:
-    await _check_access(settings)
+    await _bootstrap(settings)
     admin = AIOKafkaAdminClient(**options(settings))
     try:
         await admin.start()
@@ -162,20 +213,22 @@ async def _admin(settings: KafkaSettings) -> AsyncIterator[AIOKafkaAdminClient]:
         await admin.close()
 
 
-async def _check_access(settings: KafkaSettings) -> None:
+async def _bootstrap(settings: KafkaSettings) -> Any:
     """aiokafka's clients say only "Unable to bootstrap", whatever the cause."""
-    access = _access(settings)
     for host, port, _ in collect_hosts(settings.brokers):
         try:
-            connecting = create_conn(
-                host, port, request_timeout_ms=_CONNECT_SECONDS * 1000, **access
-            )
-            with closing(await connecting) as connection:
-                await connection.send(MetadataRequest([]))  # a login may be missed only now
-                return
+            return await _greet(settings, host, port)
         except (OSError, errors.KafkaError) as error:
             problem = _diagnose(error, settings)
     raise SetupError(f"Cannot connect to Kafka at {settings.brokers}: {problem}.")
+
+
+async def _greet(settings: KafkaSettings, host: str, port: int) -> Any:
+    """One broker's metadata, without any topic's."""
+    timeout = _CONNECT_SECONDS * 1000
+    connecting = create_conn(host, port, request_timeout_ms=timeout, **_access(settings))
+    with closing(await connecting) as connection:
+        return await connection.send(MetadataRequest([]))  # a login may be missed only now
 
 
 def _diagnose(error: Exception, settings: KafkaSettings) -> str:
