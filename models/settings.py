@@ -30,15 +30,11 @@ class RuntimeSettings(CacheSettings):
     )
 
 
-class ModelSettings(RuntimeSettings):
-    model: Path | None = Field(
-        default=None, description="A bundle's folder. By default, the bundle that ships."
-    )
-    gate_sample_rate: float = Field(
-        default=0.05,
-        ge=0,
-        le=1,
-        description="The share of gated-out images that are scored anyway, to count the misses.",
+class PolicySettings(Settings):
+    policy: Path | None = Field(
+        default=None,
+        description="A TOML file of review and block thresholds for each score. "
+        "What it sets wins over the two flags below.",
     )
     review_threshold: float | None = Field(
         default=None,
@@ -51,4 +47,27 @@ class ModelSettings(RuntimeSettings):
         ge=0,
         le=1,
         description="Block from this score up. By default, the model never blocks.",
+    )
+
+
+class RegistrySettings(Settings):
+    registry: Path | None = Field(
+        default=None, description="A folder of bundles, with a pointer to the current one."
+    )
+
+
+class ModelSettings(PolicySettings, RegistrySettings, RuntimeSettings):
+    model: Path | None = Field(
+        default=None,
+        description="A bundle's folder, or its name in the registry. "
+        "By default, the registry's current bundle, or the one that ships.",
+    )
+    gate_sample_rate: float = Field(
+        default=0.05,
+        ge=0,
+        le=1,
+        description="The share of gated-out images that are scored anyway, to count the misses.",
+    )
+    verdict_text: bool = Field(
+        default=True, description="Put the picture's words and its tags in the verdict."
     )

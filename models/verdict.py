@@ -2,32 +2,22 @@
 
 import hashlib
 from datetime import UTC, datetime
-from typing import Annotated, Literal
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, PlainSerializer, WithJsonSchema
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
 from memetag.models.assessment import Assessment, GateResult, Probability
+from memetag.models.bank_entry import Match
+from memetag.models.bundle import Bundle
 from memetag.models.errors import BadPost
-from memetag.models.policy import Decision, Policy
+from memetag.models.policy import Decision, Policy, Scores
 from memetag.models.post import Envelope, Source
+from memetag.models.settings import ModelSettings
+from memetag.models.timestamps import Timestamp
 
 FLAGGED: frozenset[Decision] = frozenset({"review", "block", "error"})
-
-
-def _utc_milliseconds(moment: datetime) -> str:
-    return moment.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-
-
-Timestamp = Annotated[
-    datetime,
-    PlainSerializer(_utc_milliseconds, when_used="json"),
-    WithJsonSchema({"type": "string", "format": "date-time"}),
-]
-
-
-class Scores(BaseModel):
-    harmful: Probability | None = Field(default=None, description="MemeTAG's, for memes.")
-    hate_speech: Probability | None = Field(default=None, description="From the words alone.")
+BANK_REASONS = {"allow": "bank_allow", "review": "bank_near_match", "block": "bank_block"}
+BLOCK_HELD = "block_rate"
 
 
 class Error(BaseModel):
@@ -52,11 +42,13 @@ class Verdict(BaseModel):
     scores: Scores
     labels: dict[str, str]
     tags: list[str]
-    text: str | None = Field(description="The words in the picture; empty if there are none.")
+    text: str | None = Field(description="The words in the picture; empty if it has none.")
     unexamined: list[str] = Field(description="What was left out of the judgement.")
-    match: dict[str, JsonValue] | None = None
+    match: Match | None = Field(default=None, description="The bank's entry that covers it.")
     error: Error | None
     sha256: str | None
+    pdq: str | None = Field(default=None, description="The PDQ hash, as 64 hexadecimal digits.")
+    pdq_quality: int | None = Field(default=None, description="Under 50, too plain to match.")
     model: str
     cached: bool = Field(description="Neither OCR nor an encoder ran for this post.")
     posted_at: Timestamp | None
@@ -72,6 +64,12 @@ class Judge(BaseModel):
 
     model: str
     policy: Policy
+    with_text: bool = True
+
+    @classmethod
+    def of(cls, bundle: Bundle, settings: ModelSettings) -> Self:
+        policy = Policy.of(settings, bundle.manifest.review_threshold)
+        return cls(model=bundle.name, policy=policy, with_text=settings.verdict_text)
 
     def verdict(
         self,
@@ -80,14 +78,15 @@ class Judge(BaseModel):
         result: Assessment | BadPost,
         *,
         cached: bool = False,
+        match: Match | None = None,
+        hold_blocks: bool = False,
     ) -> Verdict:
-        decision: Decision
-        if isinstance(result, BadPost):
-            decision, reasons = "error", [result.code]
-            found, error = Assessment(), Error(code=result.code, message=result.message)
-        else:
-            decision, reasons = self.policy.decide(result)
-            found, error = result, None
+        """`hold_blocks` turns the model's block into review. The bank's stands."""
+        decision, reasons = self._decide(result, match, hold_blocks)
+        found, error = Assessment() if isinstance(result, BadPost) else result, None
+        if isinstance(result, BadPost) and decision == "error":
+            error = Error(code=result.code, message=result.message)
+        ruling = match and match.decision
         identity = f"{envelope.source or envelope.id}\n{sha256}\n{decision}"
         return Verdict(
             id=envelope.id,
@@ -95,20 +94,40 @@ class Judge(BaseModel):
             verdict_id=hashlib.sha256(identity.encode()).hexdigest()[:32],
             decision=decision,
             reasons=reasons,
-            risk=found.risk,
+            risk=1.0 if ruling == "block" else found.risk,
             is_meme=found.is_meme,
             gate=found.gate,
             scores=Scores(**found.scores),
             labels=found.labels,
-            tags=list(found.tags),
-            text=None if error else found.text,
-            unexamined=list(found.unexamined),
+            tags=list(found.tags) if self.with_text else [],  # tags often repeat the words
+            text=found.text if self.with_text and found is result else None,
+            # A moderator who cleared the image saw all of it.
+            unexamined=[] if ruling == "allow" else list(found.unexamined),
+            match=match,
             error=error,
             sha256=sha256,
+            pdq=found.pdq.hash if found.pdq else None,
+            pdq_quality=found.pdq.quality if found.pdq else None,
             model=self.model,
-            cached=cached and not error,
+            cached=cached and found is result,
             posted_at=envelope.posted_at,
             judged_at=datetime.now(UTC),
             source=envelope.source,
             metadata=envelope.metadata,
         )
+
+    def _decide(
+        self, result: Assessment | BadPost, match: Match | None, hold_blocks: bool
+    ) -> tuple[Decision, list[str]]:
+        if match and match.decision != "review":
+            return match.decision, [BANK_REASONS[match.decision]]
+        if isinstance(result, BadPost):
+            return "error", [result.code]
+        decision, reasons = self.policy.decide(result)
+        if decision == "block" and hold_blocks:
+            decision, reasons = "review", [*reasons, BLOCK_HELD]
+        if not match:
+            return decision, reasons
+        if decision in FLAGGED:
+            return decision, [*reasons, BANK_REASONS["review"]]
+        return "review", [BANK_REASONS["review"]]

@@ -1,40 +1,23 @@
 """Features on disk, by content hash: a run resumes, and a refresh encodes only what is new."""
 
-import sqlite3
 from collections.abc import Sequence
-from contextlib import closing
 from pathlib import Path
 
 from memetag.models.encoder import Encoder
-from memetag.models.errors import SetupError
 from memetag.models.extraction import extract, with_embeddings
 from memetag.models.features import Features
 from memetag.models.ocr import Ocr
 from memetag.models.post import Content
 from memetag.models.stopwatch import Stopwatch
-
-_FILE = "features-v1.sqlite"
+from memetag.trainer.database import Database
 
 
 class FeatureStore:
     """Rows are keyed by the OCR's fingerprint; each holds embeddings by the encoder's."""
 
     def __init__(self, folder: Path, ocr: Ocr) -> None:
-        self._file = folder / _FILE
+        self._execute = Database(folder).execute
         self._ocr = ocr
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            self._execute("PRAGMA journal_mode = WAL")
-            self._execute(
-                "CREATE TABLE IF NOT EXISTS features "
-                "(content TEXT, ocr TEXT, value BLOB, PRIMARY KEY (content, ocr))"
-            )
-            self._execute(
-                "CREATE TABLE IF NOT EXISTS descriptions "
-                "(sha256 TEXT, model TEXT, value BLOB, PRIMARY KEY (sha256, model))"
-            )
-        except (OSError, sqlite3.Error) as error:
-            raise SetupError(f"Cannot open {self._file} ({error}): set --cache-dir.") from error
 
     def features(self, content: Content, encoders: Sequence[Encoder]) -> Features:
         """Stored features, with whatever they lack computed and stored. Raises BadPost."""
@@ -57,7 +40,6 @@ class FeatureStore:
     def keep_description(self, sha256: str, model: str, text: str) -> None:
         self._execute("REPLACE INTO descriptions VALUES (?, ?, ?)", sha256, model, text.encode())
 
-    def _execute(self, statement: str, *values: str | bytes) -> tuple[bytes] | None:
-        with closing(sqlite3.connect(self._file, timeout=60, isolation_level=None)) as database:
-            row: tuple[bytes] | None = database.execute(statement, values).fetchone()
-            return row
+    def note_thumbnail(self, original: str, sha256: str) -> None:
+        """So that forgetting an image forgets what was made of it."""
+        self._execute("INSERT OR IGNORE INTO thumbnails VALUES (?, ?)", original, sha256)

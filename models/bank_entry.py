@@ -1,0 +1,71 @@
+"""A moderator's decision as the bank stores it, and as a verdict names it."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from memetag.models.errors import DataError, first_problem
+from memetag.models.timestamps import Timestamp
+
+Ruling = Literal["allow", "block"]
+Hex256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+# Meta's bounds. A looser distance or a plainer picture starts to match unrelated images.
+MAX_DISTANCE, MIN_QUALITY = 31, 50
+PDQ_KEY = "pdq:"
+
+
+class Entry(BaseModel):
+    """It outlives releases in a compacted topic: add optional fields, and change none."""
+
+    model_config = ConfigDict(frozen=True)
+
+    version: Literal[1] = 1
+    sha256: Hex256 | None = None  # absent for a hash from an imported list
+    decision: Ruling
+    decided_at: AwareDatetime
+    moderator: str | None = None
+    labels: dict[str, str] = Field(default_factory=dict)
+    pdq: Hex256 | None = None  # only of a block, and only if its quality is enough to match
+    text: str | None = Field(default=None, repr=False)  # None is unknown, and "" is no words
+
+    @model_validator(mode="after")
+    def _names_an_image(self) -> Self:
+        if not self.sha256 and not (self.pdq and self.decision == "block"):
+            raise ValueError("an entry needs a sha256 or, for a block, a pdq")
+        return self
+
+    @property
+    def key(self) -> str:
+        """The entry's name, and its key in the topic."""
+        return self.sha256 or f"{PDQ_KEY}{self.pdq}"
+
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json(exclude_none=True).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        try:
+            return cls.model_validate_json(data)
+        except ValidationError as error:
+            raise DataError(
+                f"The bank entry is damaged or from a later memetag ({first_problem(error)})."
+            ) from None
+
+
+class Match(BaseModel):
+    """The bank's entry that covers a post. It never holds the entry's text."""
+
+    model_config = ConfigDict(frozen=True)
+
+    entry: str = Field(description="The sha256 that was decided on, or pdq:HASH from a list.")
+    kind: Literal["exact", "copy", "near"] = Field(
+        description="The same bytes; a near hash and the same words; or a near hash alone."
+    )
+    decision: Literal["allow", "review", "block"] = Field(
+        description="What the bank makes of this post."
+    )
+    distance: int | None = Field(description="Between the PDQ hashes; null for the same bytes.")
+    moderator: str | None
+    decided_at: Timestamp
+    labels: dict[str, str]

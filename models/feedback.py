@@ -1,0 +1,118 @@
+"""A moderator's decision, as a platform sends it."""
+
+import hashlib
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Annotated, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from memetag.models.assessment import Assessment
+from memetag.models.bank_entry import MIN_QUALITY, Entry, Hex256, Ruling
+from memetag.models.base64_image import from_base64
+from memetag.models.errors import BadPost, first_problem
+from memetag.models.post import MAX_TEXT_CHARS
+
+_AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+_Name = Annotated[str, Field(max_length=256)]
+_Text = Annotated[str, Field(max_length=2 * MAX_TEXT_CHARS)]
+
+
+class Feedback(BaseModel):
+    """A moderator's decision on one image. Unknown fields are ignored; null means absent."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        coerce_numbers_to_str=True,
+        json_schema_extra={"anyOf": [{"required": ["sha256"]}, {"required": ["image_base64"]}]},
+    )
+
+    sha256: Annotated[Hex256 | None, _AnyCase] = Field(
+        default=None, description="Of the image's bytes, as in its verdict."
+    )
+    image_base64: str | None = Field(default=None, repr=False, description="The image itself.")
+    decision: Annotated[Ruling, _AnyCase]
+    labels: dict[_Name, _Name] = Field(
+        default_factory=dict, max_length=32, description="A class for each task, such as target."
+    )
+    moderator: _Name | None = Field(default=None, description="Who decided.")
+    decided_at: datetime | None = Field(
+        default=None, description="With no zone, UTC. By default, the record's own time."
+    )
+    pdq: Annotated[Hex256 | None, _AnyCase] = Field(default=None, description="From the verdict.")
+    pdq_quality: int | None = Field(default=None, ge=0, le=100, description="From the verdict.")
+    text: _Text | None = Field(default=None, repr=False, description="From the verdict.")
+    overlay_text: _Text | None = Field(
+        default=None, repr=False, description="The post's own, if it had one. It wins over text."
+    )
+
+    @classmethod
+    def parse(cls, data: bytes) -> Self:
+        """Raises BadPost."""
+        try:
+            return cls.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
+        except ValidationError as error:
+            problem = first_problem(error).replace("Value error, ", "")
+            raise BadPost("invalid_feedback", f"{problem[:300].rstrip('.')}.") from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_blanks(cls, fields: object) -> object:
+        if not isinstance(fields, dict):
+            return fields
+        # An empty text is a fact: the picture has no words.
+        return {k: v for k, v in fields.items() if v is not None and (v != "" or k == "text")}
+
+    @field_validator("decided_at")
+    @classmethod
+    def _in_utc(cls, moment: datetime) -> datetime:
+        if moment.year < 1970 or moment.year > 9000:
+            raise ValueError("the year is out of range")
+        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+
+    @model_validator(mode="after")
+    def _names_one_image(self) -> Self:
+        try:
+            image = self.image
+        except BadPost as error:
+            raise ValueError(error.message) from None
+        if not image and not self.sha256:
+            raise ValueError("the record has neither sha256 nor image_base64")
+        if self.sha256 not in (None, self.key):
+            raise ValueError("sha256 is not that of image_base64")
+        return self
+
+    @cached_property
+    def image(self) -> bytes | None:
+        return from_base64(self.image_base64) if self.image_base64 else None
+
+    @cached_property
+    def key(self) -> str:
+        """The image's sha256, whether it was given or the image was."""
+        return hashlib.sha256(self.image).hexdigest() if self.image else self.sha256 or ""
+
+    def entry(self, received: datetime, seen: Assessment | None = None) -> Entry:
+        """`seen` is what the models made of the image, and fills what the record lacks."""
+        pdq, quality = self.pdq, self.pdq_quality
+        if seen and seen.pdq:
+            pdq, quality = seen.pdq.hash, seen.pdq.quality
+        matchable = self.decision == "block" and (quality is None or quality >= MIN_QUALITY)
+        text = self.overlay_text or self.text
+        return Entry(
+            sha256=self.key,
+            decision=self.decision,
+            # A clock that runs ahead must not make a decision that nobody can overrule.
+            decided_at=min(self.decided_at or received, received),
+            moderator=self.moderator,
+            labels=self.labels,
+            pdq=pdq if matchable else None,
+            text=seen.text if text is None and seen else text,
+        )
