@@ -83,10 +83,13 @@ def holds_images(settings: TopicSettings, name: str) -> bool:
     return name not in (settings.verdicts_topic, settings.flagged_topic, settings.bank_topic)
 
 
+def size_limit(settings: TopicSettings, name: str) -> int:
+    return MAX_MESSAGE_BYTES if holds_images(settings, name) else KAFKA_MESSAGE_BYTES
+
+
 def plan(settings: TopicSettings, name: str, layout: LayoutSettings) -> Topic:
     """The topic as memetag would make it."""
-    size = MAX_MESSAGE_BYTES if holds_images(settings, name) else KAFKA_MESSAGE_BYTES
-    configs: dict[str, object] = {"max.message.bytes": size}
+    configs: dict[str, object] = {"max.message.bytes": size_limit(settings, name)}
     if name == settings.bank_topic:
         configs |= {
             "cleanup.policy": "compact",
