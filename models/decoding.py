@@ -53,7 +53,7 @@ cv2.setNumThreads(0)  # the parallelism is across posts
 
 
 def pictures(data: bytes) -> Iterator[Picture]:
-    """Each distinct frame, upright and without its border; a transparent one on white and on black.
+    """Each distinct frame, upright; a transparent one on white and on black.
 
     Frames are decoded as they are asked for. Raises BadPost.
     """
@@ -82,7 +82,7 @@ def pictures(data: bytes) -> Iterator[Picture]:
                     raise BadPost("corrupt_image", "The JPEG ends before its picture begins.")
                 if not any(_same(cells, other) for other in reversed(seen)):
                     seen.append(cells)
-                    yield _without_border(picture)
+                    yield picture
 
 
 def detection_scale(width: int, height: int) -> float:
@@ -207,7 +207,7 @@ def _same(cells: Picture, other: Picture) -> bool:
     return cells.shape == other.shape and bool(cv2.absdiff(cells, other).max() <= _SAME_FRAME)
 
 
-def _without_border(picture: Picture) -> Picture:
+def without_border(picture: Picture) -> Picture:
     """A wide border would shrink the text out of the detector's sight."""
     corner = picture[0, 0].astype(np.float64)
     plain = cv2.inRange(picture, corner - _SAME_COLOUR, corner + _SAME_COLOUR)

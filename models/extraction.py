@@ -5,10 +5,12 @@ from dataclasses import replace
 from functools import cache
 from itertools import count
 
-from memetag.models.decoding import Picture, pictures
+from memetag.models.decoding import Picture, pictures, without_border
 from memetag.models.encoder import Encoder
 from memetag.models.features import Embedding, Features, Frame
+from memetag.models.last_frame import LastFrame
 from memetag.models.ocr import Budget, Ocr
+from memetag.models.pdq import pdq_of
 from memetag.models.post import Content, check_text
 from memetag.models.stopwatch import Stopwatch
 
@@ -18,16 +20,19 @@ MAX_ENCODED_FRAMES = 150
 def extract(content: Content, ocr: Ocr, encoder: Encoder, watch: Stopwatch) -> Features:
     """Read each frame, and encode those that have text. Raises BadPost."""
     check_text(content.overlay_text or "")
-    budget = Budget()
+    budget, last, pdq = Budget(), LastFrame(), None
     embed = _Embedder(encoder, watch)
     frames: list[Frame] = []
-    for index, picture in _frames(content, watch):
+    for index, whole in _frames(content, watch):
         if budget.searched_pixels <= 0 or len(frames) == MAX_ENCODED_FRAMES:
             budget.unexamined.add("frames")
             break
-        if text := content.overlay_text or ocr.read(picture, budget, watch):
+        with watch.stage("hash"):
+            pdq = pdq or pdq_of(whole)
+        picture = without_border(whole)
+        if text := content.overlay_text or ocr.read(picture, budget, last, watch):
             frames.append(embed(Frame(index=index, text=text, embeddings={}), picture))
-    return Features(frames=tuple(frames), unexamined=tuple(sorted(budget.unexamined)))
+    return Features(frames=tuple(frames), unexamined=tuple(sorted(budget.unexamined)), pdq=pdq)
 
 
 def with_embeddings(
@@ -76,6 +81,6 @@ def _only(
 ) -> Iterator[tuple[int, Picture]]:
     for index, picture in _frames(content, watch):
         if index in indices:
-            yield index, picture
+            yield index, without_border(picture)
         if index == max(indices):
             return

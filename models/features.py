@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
+from memetag.models.assessment import Pdq
+
 Vectors = NDArray[np.float16]
 
 
@@ -32,6 +34,7 @@ class Frame:
 class Features:
     frames: tuple[Frame, ...]  # only those that have text
     unexamined: tuple[str, ...] = ()
+    pdq: Pdq | None = None
 
     @property
     def text(self) -> str:
@@ -50,6 +53,7 @@ class Features:
                 for f in self.frames
             ],
             unexamined=self.unexamined,
+            pdq=self.pdq,
         )
         vectors = (
             np.vstack([e.image, e.text]).astype("<f2").tobytes()
@@ -76,9 +80,10 @@ class Features:
             frames.append(Frame(index=index, text=text, embeddings=embeddings))
         if rest.size:
             raise ValueError("stored features have bytes left over")
-        return cls(frames=tuple(frames), unexamined=header.unexamined)
+        return cls(frames=tuple(frames), unexamined=header.unexamined, pdq=header.pdq)
 
 
 class _Header(BaseModel):
     frames: list[tuple[int, str, dict[str, tuple[int, ...]]]]
     unexamined: tuple[str, ...]
+    pdq: Pdq | None = None

@@ -1,44 +1,37 @@
 """The words in a picture, in the order that a viewer reads them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from statistics import fmean
 
-import cv2
 import numpy as np
 
-from memetag.models.decoding import Picture, resize
+from memetag.models.decoding import Picture
 from memetag.models.detection import Box, find_lines
+from memetag.models.last_frame import LastFrame
+from memetag.models.lines import Line, low_strip, padded, pieces, strip, width
 from memetag.models.network import Array
 from memetag.models.ocr_networks import OcrNetworks
 from memetag.models.runtime import fingerprint
 from memetag.models.stopwatch import Stopwatch
 
-_READING = 1  # raise it when decoding, detection or this file changes what is read
+_READING = 2  # raise it when any step from a post's bytes to its text changes what is read
 
-_LINE_HEIGHT = 48  # the recogniser's
-_WIDTH_STEP = 16  # lines are padded to a multiple of this, so that a GPU finds equal shapes
-_LONGEST_PIECE = 1600
 _CLASSIFIER_WIDTH = 192
 _COST_OF_A_LINE = 64  # in pixels of width, however short it is
 _LEGIBLE = 0.5  # PP-OCR's own bound on a line's mean confidence
+_TINY = 16  # a line's height in the picture
+_SURE = 0.9
 _SURELY_UPRIGHT = 0.97  # read upside down, a line can still reach 0.9
 
 
 @dataclass(kw_only=True)
 class Budget:
-    """What is left of the work that one post may cost over all of its frames, and what it saves."""
+    """What is left of the work that one post may cost over all of its frames."""
 
     searched_pixels: int = 32_000_000  # about 120 large frames, or 400 small ones
     line_pixels: int = 400_000  # the width of all lines read: about 18,000 letters
     unexamined: set[str] = field(default_factory=set)
-    last_frame: "list[tuple[Line, Picture]]" = field(default_factory=list)  # as each line was read
-
-
-@dataclass(frozen=True, kw_only=True)
-class Line:
-    box: Box
-    text: str
-    confidence: float
 
 
 class Ocr:
@@ -46,7 +39,7 @@ class Ocr:
         self._networks = networks
         self.fingerprint = fingerprint(networks.fingerprint, _READING)
 
-    def read(self, picture: Picture, budget: Budget, watch: Stopwatch) -> str:
+    def read(self, picture: Picture, budget: Budget, last: LastFrame, watch: Stopwatch) -> str:
         """One line of text for each line in the picture. What is left out is noted in `budget`."""
         with watch.stage("detect"):
             boxes, searched = find_lines(self._networks.detector, picture)
@@ -54,28 +47,37 @@ class Ocr:
         if not boxes:
             return ""
         with watch.stage("recognise"):
-            # An animation's caption is read once, however its background moves.
-            known = {box: _seen_before(box, picture, budget) for box in boxes}
+            known = {box: last.reading_of(box, picture) for box in boxes}
             new = _affordable([box for box in boxes if not known[box]], budget)
             fresh = self._right_way_up(picture, self._recognise(picture, new))
-            budget.last_frame = [*filter(None, known.values()), *((x, picture) for x in fresh)]
-        lines = [line for line, _ in budget.last_frame]
+            last.readings = [*filter(None, known.values()), *((x, picture) for x in fresh)]
+        lines = [line for line, _ in last.readings]
         if _has_unreadable_text(lines, picture):
             budget.unexamined.add("unreadable_text")
         text = _in_reading_order([line for line in lines if _is_text(line)])
         return text if sum(c.isalnum() for c in text) >= 2 else ""
 
     def _recognise(self, picture: Picture, boxes: list[Box]) -> list[Line]:
-        pieces = [_pieces(_strip(picture, box)) for box in boxes]
-        steps = iter(self._networks.recogniser([piece for line in pieces for piece in line]))
+        """From low strips, and from full ones where the letters are tiny or come out unsure."""
+        quick = self._read(picture, [box for box in boxes if box.height >= _TINY], low_strip)
+        lines = {x.box: x for x in quick if x.confidence > _SURE or _is_a_mark(x)}
+        careful = self._read(picture, [box for box in boxes if box not in lines], strip)
+        lines |= {line.box: line for line in careful}
+        return [lines[box] for box in boxes]
+
+    def _read(
+        self, picture: Picture, boxes: list[Box], as_strip: Callable[[Picture, Box], Picture]
+    ) -> list[Line]:
+        cut = [pieces(as_strip(picture, box)) for box in boxes]
+        steps = iter(self._networks.recogniser([piece for line in cut for piece in line]))
         return [
             self._line(box, [next(steps) for _ in line])
-            for box, line in zip(boxes, pieces, strict=True)
+            for box, line in zip(boxes, cut, strict=True)
         ]
 
-    def _line(self, box: Box, pieces: list[Array]) -> Line:
+    def _line(self, box: Box, outputs: list[Array]) -> Line:
         words, chances = [], []
-        for symbol, chance in (piece.T for piece in pieces):
+        for symbol, chance in (steps.T for steps in outputs):
             kept = (symbol != 0) & (np.diff(symbol, prepend=0) != 0)  # CTC: no blanks or repeats
             words += "".join(self._networks.symbols[int(i)] for i in symbol[kept]).split()
             chances += chance[kept].tolist()
@@ -86,7 +88,7 @@ class Ocr:
         doubtful = [line for line in lines if line.confidence < _SURELY_UPRIGHT]
         chances = self._networks.classifier(
             [
-                _padded(_strip(picture, line.box)[:, :_CLASSIFIER_WIDTH], _CLASSIFIER_WIDTH)
+                padded(strip(picture, line.box)[:, :_CLASSIFIER_WIDTH], _CLASSIFIER_WIDTH)
                 for line in doubtful
             ]
         )
@@ -106,30 +108,9 @@ class Ocr:
         }
 
 
-def _seen_before(box: Box, picture: Picture, budget: Budget) -> tuple[Line, Picture] | None:
-    for line, earlier in budget.last_frame:
-        old = line.box
-        moved = max(abs(old.x - box.x), abs(old.y - box.y), abs(old.length - box.length) / 2)
-        if moved < old.height / 5 and earlier.shape == picture.shape:
-            return (
-                (line, earlier)
-                if _same_strokes(_strip(earlier, old), _strip(picture, old))
-                else None
-            )
-    return None
-
-
-def _same_strokes(first: Picture, second: Picture) -> bool:
-    """Whether the strongest edges in each, which are the letters', are edges in the other too."""
-    a, b = (
-        cv2.morphologyEx(strip, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)).max(axis=2)
-        for strip in (first, second)
-    )
-    strong_a, strong_b = a > 0.7 * a.max(), b > 0.7 * b.max()
-    changed = (strong_a & (b < a // 2)) | (strong_b & (a < b // 2))
-    letter = np.ones(_LINE_HEIGHT // 2)
-    edges, lost = (np.convolve(x.sum(axis=0), letter) for x in (strong_a | strong_b, changed))
-    return bool((lost <= 0.03 * edges + 1).all())
+def _is_a_mark(line: Line) -> bool:
+    """Too short to be worth a second reading: most are textures."""
+    return len(line.text) < 4 and line.box.length < 2 * line.box.height
 
 
 def _is_text(line: Line) -> bool:
@@ -138,41 +119,17 @@ def _is_text(line: Line) -> bool:
     return line.confidence >= _LEGIBLE and not lone_mark
 
 
-def _width(box: Box) -> int:
-    return max(_WIDTH_STEP, round(_LINE_HEIGHT * box.length / box.height))
-
-
 def _affordable(boxes: list[Box], budget: Budget) -> list[Box]:
     """The lines that the budget covers, largest letters first."""
     kept = []
     for box in sorted(boxes, key=lambda box: -box.height):
-        cost = _width(box) + _COST_OF_A_LINE
+        cost = width(box) + _COST_OF_A_LINE
         if cost > budget.line_pixels:
             budget.unexamined.add("lines")
         else:
             budget.line_pixels -= cost
             kept.append(box)
     return kept
-
-
-def _strip(picture: Picture, box: Box) -> Picture:
-    return resize(box.cut_from(picture), _width(box), _LINE_HEIGHT)
-
-
-def _padded(strip: Picture, step: int) -> Picture:
-    return np.pad(strip, ((0, 0), (0, -strip.shape[1] % step), (0, 0)), constant_values=128)
-
-
-def _pieces(strip: Picture) -> list[Picture]:
-    """The recogniser's cost grows with the square of a line's width: cut long ones at a gap."""
-    pieces = []
-    while strip.shape[1] > _LONGEST_PIECE + 4 * _LINE_HEIGHT:
-        start = _LONGEST_PIECE - 4 * _LINE_HEIGHT
-        ink = strip[:, start:_LONGEST_PIECE].std(axis=0).sum(axis=1)
-        cut = start + int(np.convolve(ink, np.ones(8), "valid").argmin()) + 1
-        pieces.append(strip[:, :cut])
-        strip = strip[:, cut:]
-    return [_padded(piece, _WIDTH_STEP) for piece in [*pieces, strip]]
 
 
 def _has_unreadable_text(lines: list[Line], picture: Picture) -> bool:

@@ -15,14 +15,16 @@ _FILES = {
     "classifier": "ch_ppocr_mobile_v2.0_cls_mobile.onnx",
 }
 _INT8_RECOGNISER = "recogniser-int8.onnx"
-_CONVERSION = 1  # raise it when `_convert` changes
+_CONVERSION = 3  # raise it when `_convert` changes
 _GPU_BATCH = {"detector": 32, "recogniser": 64, "classifier": 256}
 
 
 @dataclass(frozen=True, kw_only=True)
 class OcrNetworks:
     detector: Network  # (height, width, 3) -> (1, height, width): the chance of text
-    recogniser: Network  # (48, width, 3) -> (width / 8, 2): the likeliest symbol and its chance
+    recogniser: (
+        Network  # (32 or 48, width, 3) -> (width / 8, 2): the likeliest symbol and its chance
+    )
     classifier: Network  # (48, 192, 3) -> (2,): the chances of upright and upside down
     symbols: list[str]  # the first is CTC's blank
     fingerprint: str
@@ -75,6 +77,13 @@ def _convert(folder: Path) -> None:
             make_tensor_value_info("pixels", onnx.TensorProto.UINT8, ["n", "height", "width", 3])
         )
         if role == "recogniser":
+            # It pools three rows, which is all that a strip of 48 leaves. Take any number.
+            [at] = (i for i, node in enumerate(nodes) if node.op_type == "AveragePool")
+            pool, pairs = nodes[at], [1, 2]
+            nodes[at : at + 1] = [
+                make_node("ReduceMean", pool.input, ["row"], axes=[2]),
+                make_node("AveragePool", ["row"], pool.output, kernel_shape=pairs, strides=pairs),
+            ]
             # Its output is 75 kB for every 8 pixels of a line: too much to copy off a GPU.
             chances = graph.output[0].name
             nodes += [

@@ -17,10 +17,11 @@ from memetag.models.memetag import HARMFUL
 from memetag.models.ocr import Ocr
 from memetag.models.ocr_networks import OcrNetworks
 from memetag.models.policy import Policy
+from memetag.models.registry import chosen_bundle
 from memetag.models.runtime import Runtime, fingerprint
 from memetag.models.settings import ModelSettings
 from memetag.models.stopwatch import Stopwatch
-from memetag.models.verdict import Judge, Scores
+from memetag.models.verdict import Judge
 
 HATE_SPEECH = "hate_speech"
 
@@ -35,13 +36,15 @@ class _Work:
     features: Features = field(default_factory=lambda: Features(frames=()))
     hate_speech: list[float] = field(default_factory=list)
     gates: list[GateResult] = field(default_factory=list)  # one for each frame
-    memes: list[MemeResult] = field(default_factory=list)  # one for each frame past the gate
+    memes: list[MemeResult] = field(default_factory=list)  # one for each frame that is scored
 
 
 class Pipeline:
     """Safe to call from several threads. Two batches at once keep every core busy."""
 
-    def __init__(self, bundle: Bundle, runtime: Runtime, policy: Policy) -> None:
+    def __init__(
+        self, bundle: Bundle, runtime: Runtime, policy: Policy, gate_sample_rate: float = 0
+    ) -> None:
         manifest = bundle.manifest
         self.bundle = bundle
         self.runtime = runtime
@@ -53,18 +56,19 @@ class Pipeline:
         self.features_fingerprint = fingerprint(
             self.ocr.fingerprint, self.gate_encoder.fingerprint, self.meme_encoder.fingerprint
         )
-        self.scores_fingerprint = fingerprint(self.features_fingerprint, bundle.digest)
+        self.scores_fingerprint = fingerprint(
+            self.features_fingerprint, bundle.digest, gate_sample_rate
+        )
+        self._gate_sample_rate = gate_sample_rate
         self._pool = ThreadPoolExecutor(runtime.threads, "memetag")
 
     @classmethod
     def load(cls, settings: ModelSettings) -> Self:
-        bundle = Bundle.open(settings.model)
-        review, block = settings.review_threshold, settings.block_threshold
-        policy = Policy(
-            review=_for_each_score(bundle.manifest.review_threshold if review is None else review),
-            block={} if block is None else _for_each_score(block),
-        )
-        return cls(bundle, Runtime.choose(settings), policy)
+        bundle = chosen_bundle(settings)
+        judge = Judge.of(bundle, settings)
+        pipeline = cls(bundle, Runtime.choose(settings), judge.policy, settings.gate_sample_rate)
+        pipeline.judge = judge
+        return pipeline
 
     def assess(self, jobs: Sequence[Job]) -> list[Outcome | BadPost]:
         """A bad post is returned in its place. A fault of our own is raised."""
@@ -77,14 +81,14 @@ class Pipeline:
         for work in with_text:
             work.gates = [next(gates) for _ in work.features.frames]
 
-        memes = [work for work in with_text if self._past_gate(work)]
+        memes = [work for work in with_text if self._scored(work)]
         if self.meme_encoder.fingerprint != self.gate_encoder.fingerprint:
             self._each(self._encode_memes, memes)
             memes = [work for work in memes if not work.error]
         with Stopwatch.shared("memetag", [work.watch for work in memes]):
             results = iter(self.heads.memetag([e for w in memes for e in self._meme_inputs(w)]))
         for work in memes:
-            work.memes = [next(results) for _ in self._past_gate(work)]
+            work.memes = [next(results) for _ in self._scored(work)]
 
         return [work.error or self._outcome(work) for work in batch]
 
@@ -107,7 +111,7 @@ class Pipeline:
                     work.hate_speech.append(score)
 
     def _encode_memes(self, work: _Work) -> None:
-        frames = [work.features.frames[i] for i in self._past_gate(work)]
+        frames = [work.features.frames[i] for i in self._scored(work)]
         work.features = with_embeddings(
             work.features, frames, work.job.content, self.meme_encoder, work.watch
         )
@@ -116,16 +120,22 @@ class Pipeline:
         threshold = self.bundle.manifest.gate.threshold
         return [i for i, gate in enumerate(work.gates) if gate.score >= threshold]
 
+    def _scored(self, work: _Work) -> list[int]:
+        """The frames for MemeTAG. The sample goes by the hash, so every worker takes the same."""
+        sampled = int(work.job.content.sha256[:8], 16) < self._gate_sample_rate * 16**8
+        return self._past_gate(work) or (list(range(len(work.gates))) if sampled else [])
+
     def _gate_inputs(self, work: _Work) -> list[Embedding]:
         return [frame.embeddings[self.gate_encoder.fingerprint] for frame in work.features.frames]
 
     def _meme_inputs(self, work: _Work) -> list[Embedding]:
         frames = work.features.frames
-        return [frames[i].embeddings[self.meme_encoder.fingerprint] for i in self._past_gate(work)]
+        return [frames[i].embeddings[self.meme_encoder.fingerprint] for i in self._scored(work)]
 
     def _outcome(self, work: _Work) -> Outcome:
         """The worst frame decides."""
-        worst = max(work.memes, key=lambda meme: meme.harmful, default=None)
+        found = max(work.memes, key=lambda meme: meme.harmful, default=None)
+        worst, sampled = (found, None) if self._past_gate(work) else (None, found)
         scores = {HARMFUL: worst.harmful} if worst else {}
         if work.hate_speech:
             scores[HATE_SPEECH] = max(work.hate_speech)
@@ -141,6 +151,8 @@ class Pipeline:
             risk=max(scores.values(), default=None),
             labels=labels,
             tags=worst.tags if worst else (),
+            pdq=work.features.pdq,
+            gated_out_score=sampled.harmful if sampled else None,
         )
         return Outcome(
             features=work.features,
@@ -148,7 +160,3 @@ class Pipeline:
             encoded=work.features is not work.job.features,
             seconds=dict(work.watch.seconds),
         )
-
-
-def _for_each_score(threshold: float) -> dict[str, float]:
-    return dict.fromkeys(Scores.model_fields, threshold)

@@ -10,6 +10,7 @@ import torch
 from pictures import CAPTION, card
 
 from memetag.models.encoder import Encoder
+from memetag.models.last_frame import LastFrame
 from memetag.models.network import BatchedNetwork
 from memetag.models.ocr import Budget, Ocr
 from memetag.models.ocr_networks import OcrNetworks
@@ -28,7 +29,7 @@ def test_ocr_reads_the_same_in_torch(batched):
     ocr = Ocr(OcrNetworks.load(batched))
     pictures = [np.asarray(card().rotate(degrees)) for degrees in (0, 180, 0)]
     with ThreadPoolExecutor(3) as pool:
-        texts = list(pool.map(lambda p: ocr.read(p, Budget(), Stopwatch()), pictures))
+        texts = list(pool.map(lambda p: ocr.read(p, Budget(), LastFrame(), Stopwatch()), pictures))
     assert texts == [CAPTION] * 3
 
 
