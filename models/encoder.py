@@ -21,6 +21,7 @@ from memetag.models.tokens import Windows
 log = logging.getLogger(__name__)
 
 _CONVERSION = 1  # raise it when the conversion or the preprocessing changes
+_SENTENCE = "when the meeting that could have been an email runs over"
 _GPU_BATCH = 256
 _LENGTH_STEP = 16  # texts are padded to a multiple of this, so that a GPU finds equal shapes
 
@@ -114,7 +115,7 @@ def _identity(pretrained: str) -> str:
 
 def _convert(architecture: str, pretrained: str, folder: Path) -> None:
     log.info("Fetching %s and converting it for this CPU, once: about a minute.", architecture)
-    import torch
+    from sklearn.datasets import load_sample_images
 
     from memetag.models import int8
     from memetag.models.towers import load_tokenizer, load_towers
@@ -125,13 +126,9 @@ def _convert(architecture: str, pretrained: str, folder: Path) -> None:
     shapes = _Shapes(side=image.side, context=context, padding_id=padding_id, causal=text.causal)
     (folder / "shapes.json").write_text(shapes.model_dump_json())
 
-    model = int8.export(image, torch.zeros(1, image.side, image.side, 3, dtype=torch.uint8), None)
-    int8.quantise(model, list(int8.products(model)), folder / "image.onnx")
-
-    model = int8.export(
-        text, torch.arange(8 if text.causal else context)[None], context if text.causal else None
-    )
-    # The start token has huge activations in the layers that narrow each block's MLP. In 8 bits
-    # they drown the other tokens: the cosine with the exact vector falls from 0.997 to 0.87.
-    nodes = [name for name, (inner, outer) in int8.products(model).items() if inner <= 2 * outer]
-    int8.quantise(model, nodes, folder / "text.onnx")
+    photos = np.stack([resize(p, image.side, image.side) for p in load_sample_images().images])
+    int8.convert(image, photos, None, folder / "image.onnx")
+    ids = Windows(tokenizer, context)(_SENTENCE)[0]
+    if not text.causal:
+        ids = np.pad(ids, (0, context - len(ids)), constant_values=padding_id)
+    int8.convert(text, ids[None], context if text.causal else None, folder / "text.onnx")

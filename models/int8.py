@@ -4,15 +4,39 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
 import onnx
 import onnxruntime
 import torch
 from onnx.helper import make_graph, make_node
 from onnx.numpy_helper import from_array, to_array
 from onnxruntime.quantization import quantize_dynamic
+
+from memetag.models.network import Array, CpuNetwork
+
+_FAITHFUL = 0.95  # the cosine between an 8-bit embedding and the exact one
+
+
+def convert(encoder: torch.nn.Module, examples: Array, longest: int | None, file: Path) -> None:
+    """Write an encoder with as many of its products in 8 bits as leave its vectors faithful.
+
+    A few tokens can have huge activations in the layers that narrow each block's MLP, and in
+    8 bits they drown the others. CLIP's text tower and SigLIP's image tower both have them.
+    """
+    inputs = torch.from_numpy(examples)
+    exact = encoder(inputs).numpy()
+    model = export(encoder, inputs[:1], longest)
+    widths = products(model)
+    not_narrowing = [name for name, (inner, outer) in widths.items() if inner <= 2 * outer]
+    for nodes in (list(widths), not_narrowing):
+        quantise(deepcopy(model), nodes, file)
+        if (np.stack(CpuNetwork(file)(list(examples))) * exact).sum(axis=1).min() >= _FAITHFUL:
+            return
+    onnx.save(model, file)
 
 
 def export(module: torch.nn.Module, example: torch.Tensor, longest: int | None) -> onnx.ModelProto:
