@@ -1,0 +1,11 @@
+"""Fetches and converts what the default bundle needs, and the encoders named in the arguments."""
+
+import sys
+
+from memetag.models.encoder import Encoder
+from memetag.models.pipeline import Pipeline
+from memetag.models.settings import ModelSettings
+
+runtime = Pipeline.load(ModelSettings(device="cpu")).runtime
+for name in sys.argv[1:]:
+    Encoder.load(name, runtime)
