@@ -73,6 +73,16 @@ class Registry:
                 "restore it, or upgrade."
             ) from error
 
+    def start(self) -> State:
+        """Like `state`, but a missing folder is made."""
+        if not self.root.exists():
+            log.warning("Starting a new registry in %s.", self.root)
+            try:
+                self.root.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise SetupError(f"Cannot make {self.root} ({error.strerror}).") from error
+        return self.state()
+
     def folder(self, name: str) -> Path:
         return self.root / "bundles" / name
 
@@ -109,7 +119,8 @@ class Registry:
         bundle = Bundle.open(source)
         if set(bundle.name) & set("/\\\0"):
             raise BundleError(f"The name in {source / MANIFEST} cannot be a folder's: change it.")
-        with self._changing(create=True) as state:
+        self.start()
+        with self._changing() as state:
             self._copy(state, bundle, source)
         return bundle.name
 
@@ -172,11 +183,9 @@ class Registry:
         return bundle.name
 
     @contextmanager
-    def _changing(self, *, create: bool = False) -> Iterator[State]:
+    def _changing(self) -> Iterator[State]:
         """The state, which is written back unless the block raises."""
         try:
-            if create:
-                self.root.mkdir(parents=True, exist_ok=True)
             self.state()  # before the lock, which would make a mistyped folder
             with FileLock(self.root / ".lock", timeout=_LOCK_SECONDS):
                 state = self.state()

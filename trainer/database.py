@@ -56,7 +56,7 @@ def forget(folder: Path, sha256: str) -> int:
             rows = connection.total_changes
             connection.execute("DELETE FROM thumbnails WHERE ? IN (original, sha256)", [sha256])
             connection.execute("COMMIT")
-            # Deleted and replaced rows linger in free pages and in the log until both are rewritten.
+            # Deleted and replaced rows linger in free pages and the log until both are rewritten.
             # That is done even for no rows, so that a second run finishes an interrupted one.
             connection.execute("VACUUM")
             busy, _, _ = connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()

@@ -18,6 +18,7 @@ from memetag.trainer.examples import (
     split_named,
     yes_or_no,
 )
+from memetag.trainer.feedback import is_feedback, with_feedback
 from memetag.trainer.tables import Row, is_table, read_table
 
 log = logging.getLogger(__name__)
@@ -33,11 +34,23 @@ _PRIDEMM = {
 _PROBLEMS_SHOWN = 20
 
 
-def read_datasets(paths: Sequence[Path]) -> list[Example]:
-    """Rows that cannot be used are reported and left out; a data set of mostly those is refused."""
+def read_datasets(paths: Sequence[Path], images: Sequence[Path] = ()) -> list[Example]:
+    """Rows that cannot be used are reported and left out; a data set of mostly those is refused.
+
+    `images` are the folders in which to find the images that feedback names by their sha256.
+    """
     examples = []
+    feedback: list[Path] = []
     for path in paths:
-        found = list(_read(path))
+        tables = _tables(path)
+        decisions = list(filter(is_feedback, tables))
+        feedback += decisions
+        if tables and tables == decisions:
+            continue
+        if tables:
+            found = [row for table in tables if table not in decisions for row in _table(table)]
+        else:
+            found = list(_class_folders(path, path.resolve().name, None))
         usable = [example for example in found if isinstance(example, Example)]
         problems = [str(problem) for problem in found if isinstance(problem, DataError)]
         if len(problems) > len(usable):
@@ -50,7 +63,11 @@ def read_datasets(paths: Sequence[Path]) -> list[Example]:
         report(problems)
         examples += usable
     # Hateful Memes lists some images in both of its dev files.
-    return list({repr((replace(e, where=""), e.text)): e for e in examples}.values())
+    examples = list({repr((replace(e, where=""), e.text)): e for e in examples}.values())
+    if feedback:
+        examples, problems = with_feedback(examples, feedback, images)
+        report(problems)
+    return examples
 
 
 def report(problems: Sequence[str]) -> None:
@@ -60,18 +77,14 @@ def report(problems: Sequence[str]) -> None:
         log.warning("Left out %d more rows.", len(problems) - _PROBLEMS_SHOWN)
 
 
-def _read(path: Path) -> Iterator[Example | DataError]:
+def _tables(path: Path) -> list[Path]:
     if not path.exists():
         raise DataError(f"{path} does not exist: give a data set's folder or file.")
-    if not path.is_dir():
-        if not is_table(path):
-            raise DataError(f"{path} is not a .csv, .tsv or .jsonl file: save it as one.")
-        yield from _table(path)
-    elif tables := [file for file in _entries(path) if is_table(file)]:
-        for table in tables:
-            yield from _table(table)
-    else:
-        yield from _class_folders(path, path.resolve().name, None)
+    if path.is_dir():
+        return [file for file in _entries(path) if is_table(file)]
+    if not is_table(path):
+        raise DataError(f"{path} is not a .csv, .tsv or .jsonl file: save it as one.")
+    return [path]
 
 
 def _entries(folder: Path) -> list[Path]:

@@ -13,9 +13,10 @@ from memetag.models.job import Job
 from memetag.models.memetag import HARMFUL
 from memetag.models.pipeline import HATE_SPEECH, Pipeline
 from memetag.models.policy import Decision
-from memetag.models.verdict import FLAGGED
+from memetag.models.verdict import FLAGGED, Judge
 from memetag.trainer.datasets import read_datasets
 from memetag.trainer.examples import Example
+from memetag.trainer.impact import Impact, impact
 from memetag.trainer.metrics import Measures, measure
 from memetag.trainer.samples import Progress, Sample, Sampler, content_of
 
@@ -54,6 +55,7 @@ class Evaluation(BaseModel):
     hate_speech: dict[str, Measures]  # on the rows that have no image
     non_memes: dict[str, Measures]  # how often those with no harm label are flagged
     groups: dict[str, Measures]  # how often each group's harmless rows are flagged
+    policy: Impact | None  # on the rows of `pipeline` or, with no such rows, `hate_speech`
 
     def sections(self) -> dict[str, dict[str, Measures]]:
         return {name: value for name, value in self if isinstance(value, dict) and value}
@@ -73,11 +75,18 @@ def assess(pipeline: Pipeline, samples: Sequence[Sample], progress: Progress) ->
     return assessments
 
 
-def judge_data(
-    data: Sequence[Path], split: str, pipeline: Pipeline, progress: Progress
-) -> list[Case]:
+def rows_of(data: Sequence[Path], split: str, image_folders: Sequence[Path]) -> list[Example]:
     """The rows of one split, and those that have none."""
-    examples = [e for e in read_datasets(data) if split == ALL or e.split in (split, None)]
+    examples = read_datasets(data, image_folders)
+    examples = [e for e in examples if split == ALL or e.split in (split, None)]
+    if not examples:
+        raise DataError(f"The data has no {split} rows: set --split.")
+    return examples
+
+
+def judge_examples(
+    examples: Sequence[Example], pipeline: Pipeline, progress: Progress
+) -> list[Case]:
     images = [example for example in examples if example.image]
     encoders = [pipeline.gate_encoder, pipeline.meme_encoder]
     samples = Sampler.load(pipeline.runtime, progress).encode("Reading images", images, encoders)
@@ -94,16 +103,20 @@ def judge_data(
                 found.append((example, None, scored))
             advance()
     if not found:
-        raise DataError(f"The data has no {split} rows that this bundle can judge: set --split.")
+        raise DataError(f"The data has no rows that {pipeline.judge.model} can judge: set --split.")
     return [Case(e, s, a, *pipeline.judge.policy.decide(a)) for e, s, a in found]
 
 
-def evaluate(cases: Sequence[Case], model: str, split: str) -> Evaluation:
+def evaluate(
+    cases: Sequence[Case], judge: Judge, split: str, prevalence: float | None = None
+) -> Evaluation:
     labelled = [case for case in cases if case.example.harmful is not None]
     others = [c for c in cases if c.example.meme is False and c.example.harmful is None]
     harmless = [c for c in labelled if c.example.group and not c.example.harmful]
+    posts = [case for case in labelled if case.sample] or labelled
+    outcomes = [(bool(case.example.harmful), case.decision) for case in posts]
     return Evaluation(
-        model=model,
+        model=judge.model,
         split=split,
         pipeline=_by(_source, (c for c in labelled if c.sample), _harm),
         harmful=_by(_source, (c for c in labelled if c.sample), _memetag),
@@ -111,6 +124,7 @@ def evaluate(cases: Sequence[Case], model: str, split: str) -> Evaluation:
         hate_speech=_by(_source, (c for c in labelled if not c.sample), _harm),
         non_memes=_by(_source, others, _harm),
         groups=_by(lambda case: case.example.group or "", harmless, _harm),
+        policy=impact(outcomes, judge.policy, prevalence),
     )
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from memetag.models.errors import DataError
+from memetag.trainer.spool import Spooled
 
 Split = Literal["train", "val", "test"]
 
@@ -44,6 +45,7 @@ class Example:
     where: str  # the file and row, for messages
     split: Split | None
     image: Path | None = None
+    inline: Spooled | None = None  # the image, when `image` is the data file that held it
     text: str | None = field(default=None, repr=False)  # with an image, it replaces OCR
     harmful: bool | None = None
     meme: bool | None = None

@@ -40,7 +40,8 @@ class Sample:
 
 def content_of(example: Example) -> Content:
     assert example.image
-    return Content(image=read_image(example.image), overlay_text=example.text)
+    image = example.inline.read() if example.inline else read_image(example.image)
+    return Content(image=image, overlay_text=example.text)
 
 
 def shrunk(content: Content, side: int) -> bytes:
@@ -75,6 +76,8 @@ class Sampler:
         def one(example: Example) -> Sample | str:
             try:
                 post = content(example)
+                if content is not content_of:
+                    self.store.note_thumbnail(content_of(example).sha256, post.sha256)
                 features = self.store.features(post, encoders)
             except BadPost as error:
                 return f"{example.where}: {str(error).rstrip('.')}"

@@ -26,22 +26,28 @@ _HEADER_WITHIN = 30  # lines
 
 
 def is_table(path: Path) -> bool:
-    return _suffix(path) in {".csv", ".tsv", ".jsonl", ".ndjson"}
+    return is_json_lines(path) or _suffix(path) in {".csv", ".tsv"}
 
 
-def read_table(path: Path) -> Iterator[tuple[int, Row | DataError]]:
-    """Each row that is not empty, with its line number. Empty cells are left out."""
+def is_json_lines(path: Path) -> bool:
+    return _suffix(path) in {".jsonl", ".ndjson"}
+
+
+def read_lines(path: Path) -> Iterator[str]:
     opener = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with opener(path, "rt", encoding="utf-8-sig", newline="") as file:
-            lines = list(file)
+            yield from file
     except UnicodeDecodeError:
         raise DataError(f"{path} is not UTF-8 text: save it as UTF-8.") from None
     except (OSError, EOFError, zlib.error) as error:
         raise DataError(f"Cannot read {path}: {error}.") from error
-    return (
-        _json_rows(lines) if _suffix(path).endswith(("jsonl", "json")) else _csv_rows(path, lines)
-    )
+
+
+def read_table(path: Path) -> Iterator[tuple[int, Row | DataError]]:
+    """Each row that is not empty, with its line number. Empty cells are left out."""
+    lines = list(read_lines(path))
+    return _json_rows(lines) if is_json_lines(path) else _csv_rows(path, lines)
 
 
 def _suffix(path: Path) -> str:

@@ -37,10 +37,11 @@ def train(
     base: Bundle | None,
     settings: TrainSettings,
     progress: Progress,
+    image_folders: Sequence[Path] = (),
 ) -> Bundle:
     """Train each part that there is data for, keep the others from `base`, and save the bundle."""
     check_destination(out)
-    examples = read_datasets(data)
+    examples = read_datasets(data, image_folders)
     images = [e for e in examples if e.image]
     if not any(e.meme for e in images):  # then those with a harm label are the gate's memes
         images = [replace(e, meme=True) if _is_labelled_meme(e) else e for e in images]

@@ -4,6 +4,7 @@ from datetime import UTC, datetime
 import pytest
 
 from memetag.models.assessment import Assessment
+from memetag.models.bank_entry import Match
 from memetag.models.errors import BadPost
 from memetag.models.policy import Policy
 from memetag.models.post import Content, Envelope, Source
@@ -31,6 +32,41 @@ def meme(**scores):
 )
 def test_decisions(assessment, expected):
     assert POLICY.decide(assessment) == expected
+
+
+def match(decision):
+    at = datetime(2027, 1, 2, tzinfo=UTC)
+    fields = {"distance": None, "moderator": None, "decided_at": at, "labels": {}}
+    return Match(entry="sha", kind="exact", decision=decision, **fields)
+
+
+@pytest.mark.parametrize(
+    ("result", "ruling", "held", "expected"),
+    [
+        (meme(harmful=0.1), "block", True, ("block", ["bank_block"])),
+        (BadPost("x", "Why."), "block", False, ("block", ["bank_block"])),
+        (meme(hate_speech=1), "allow", False, ("allow", ["bank_allow"])),
+        (Assessment(unexamined=("lines",)), "allow", False, ("allow", ["bank_allow"])),
+        (Assessment(), "review", False, ("review", ["bank_near_match"])),
+        (meme(hate_speech=1), "review", False, ("block", ["hate_speech", "bank_near_match"])),
+        (meme(hate_speech=1), None, True, ("review", ["hate_speech", "block_rate"])),
+        (meme(harmful=0.1), None, True, ("allow", [])),
+    ],
+)
+def test_the_bank_and_the_hold_on_blocks(result, ruling, held, expected):
+    found = ruling and match(ruling)
+    verdict = JUDGE.verdict(Envelope(id="a"), "sha", result, match=found, hold_blocks=held)
+    assert (verdict.decision, verdict.reasons) == expected
+    assert (verdict.match, verdict.error, verdict.unexamined) == (found, None, [])
+    assert (verdict.risk == 1) == (ruling == "block")
+
+
+def test_with_text_off_no_field_has_the_words():
+    found = Assessment(text="secret words", tags=("secret",), is_meme=True)
+    for with_text in (True, False):
+        judge = Judge(model="test", policy=POLICY, with_text=with_text)
+        verdict = judge.verdict(Envelope(id="a"), "sha", found)
+        assert ("secret" in verdict.model_dump_json(), verdict.decision) == (with_text, "allow")
 
 
 def test_what_was_not_computed_is_null():

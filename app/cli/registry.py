@@ -1,0 +1,148 @@
+"""`memetag models`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from memetag.cli.options import with_settings
+from memetag.cli.output import printable, progress, stderr
+from memetag.cli.training import Images, Split, SplitChoice
+from memetag.models.errors import BundleError, SetupError
+from memetag.models.registry import Registry
+from memetag.models.settings import PolicySettings, RegistrySettings, RuntimeSettings
+from memetag.models.timestamps import utc_milliseconds
+
+if TYPE_CHECKING:
+    from memetag.trainer.promotion import Comparison
+
+models = typer.Typer(rich_markup_mode=None)
+
+_BUNDLE = "A bundle's folder, or its name in the registry."
+_ROW = "{:<28}  {:>7}  {:>9}"
+
+
+@models.command("list")
+@with_settings
+def list_bundles(
+    settings: RegistrySettings,
+    history: Annotated[bool, typer.Option("--history", help="Every change, in order.")] = False,
+) -> None:
+    """List the bundles, and check each one's files.
+
+    The exit status is 1 if one is damaged.
+    """
+    registry = _registry(settings)
+    state = registry.state()
+    if history:
+        for event in state.history:
+            print(printable(f"{utc_milliseconds(event.at)}  {event.action:<8}  {event.bundle}"))
+        return
+    added = {e.bundle: utc_milliseconds(e.at) for e in state.history if e.action == "add"}
+    roles = dict.fromkeys(state.earlier[-1:], "previous")
+    roles |= {state.shadow or "": "shadow", state.current or "": "current"}
+    print(f"{'ROLE':<8}  {'ADDED':<24}  {'REVIEW AT':>9}  NAME")
+    damaged = False
+    for name in state.bundles:
+        try:
+            threshold = f"{registry.open(name).manifest.review_threshold:.3f}"
+        except BundleError as error:
+            threshold, damaged = "DAMAGED", True
+            stderr.print(printable(str(error)))
+        row = f"{roles.get(name, '-'):<8}  {added.get(name, '-'):<24}  {threshold:>9}  {name}"
+        print(printable(row))
+    if not state.current:
+        stderr.print("Nothing is promoted yet, so workers run the default bundle.")
+    raise typer.Exit(int(damaged))
+
+
+@models.command()
+@with_settings
+def add(
+    bundle: Annotated[Path, typer.Argument(metavar="BUNDLE", help="A bundle's folder.")],
+    settings: RegistrySettings,
+) -> None:
+    """Copy a bundle into the registry, and print its name. No worker runs it yet."""
+    print(printable(_registry(settings).add(bundle)))
+
+
+@models.command()
+@with_settings
+def shadow(
+    settings: RegistrySettings,
+    bundle: Annotated[str | None, typer.Argument(metavar="[BUNDLE]", help=_BUNDLE)] = None,
+    off: Annotated[bool, typer.Option("--off", help="Stop shadowing.")] = False,
+) -> None:
+    """Have the workers score live posts with a candidate too, with no effect on decisions."""
+    if bool(bundle) == off:
+        raise SetupError("Give either a bundle or --off.")
+    registry = _registry(settings)
+    name = registry.add(registry.find(bundle)) if bundle else None
+    registry.set_shadow(name)
+    print(printable(f"{name or 'No bundle'} is in shadow."))
+
+
+@models.command()
+@with_settings
+def promote(
+    bundle: Annotated[str, typer.Argument(metavar="BUNDLE", help=_BUNDLE)],
+    settings: RegistrySettings,
+    policy: PolicySettings,
+    runtime: RuntimeSettings,
+    data: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[DATA]...", help="The evaluation set, as for `memetag eval`."),
+    ] = None,
+    split: Split = SplitChoice.test,
+    images: Images = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Promote it even if it is worse, or with no data.")
+    ] = False,
+) -> None:
+    """Make a bundle current, unless it ranks worse or has more false positives.
+
+    Give the policy that the workers run. The exit status is 1 if the bundle is refused as worse.
+    """
+    registry = _registry(settings)
+    source = registry.find(bundle)
+
+    from memetag.models.runtime import Runtime
+    from memetag.trainer import evaluation, promotion
+
+    examples = evaluation.rows_of(data, split.value, images or []) if data else []
+    device = Runtime.choose(runtime)
+    result = promotion.promote(registry, source, examples, policy, device, progress, force=force)
+    for comparison in result.comparisons:
+        _print(comparison)
+    objections = ", and ".join(o for c in result.comparisons for o in c.objections)
+    if not result.promoted:
+        stderr.print(
+            printable(f"Refused: {result.candidate} {objections}. --force overrules this.")
+        )
+        raise typer.Exit(1)
+    despite = f", although it {objections}" if objections else ""
+    print(printable(f"{result.candidate} is current{despite}."))
+
+
+@models.command()
+@with_settings
+def rollback(settings: RegistrySettings) -> None:
+    """Undo the last promotion. Run it again to go further back."""
+    print(printable(f"{_registry(settings).rollback()} is current."))
+
+
+def _registry(settings: RegistrySettings) -> Registry:
+    if not settings.registry:
+        raise SetupError("Give the workers' registry folder as --registry or MEMETAG_REGISTRY.")
+    return Registry(settings.registry)
+
+
+def _print(comparison: "Comparison") -> None:
+    both = comparison.current, comparison.candidate
+    print(_ROW.format(comparison.rows.upper(), "CURRENT", "CANDIDATE"))
+    print(_ROW.format("AUROC", *("-" if f.auroc is None else f"{f.auroc:.4f}" for f in both)))
+    print(_ROW.format(f"flagged, of {comparison.harmful} harmful", *(f.caught for f in both)))
+    harmless = f"of {comparison.harmless} harmless"
+    print(_ROW.format(f"flagged, {harmless}", *(f.false_flags for f in both)))
+    print(_ROW.format(f"blocked, {harmless}", *(f.false_blocks for f in both)))
+    print()
