@@ -100,8 +100,12 @@ services:
     profiles: [cli]
     command: [doctor]
     restart: "no"
+    environment:
+      HF_HUB_OFFLINE: "0"  # training fetches models that no worker needs
     volumes:
       - registry:/var/lib/memetag/registry
+      - store:/var/cache/memetag  # so that a second run encodes only what is new
+      - hub:/var/cache/huggingface
 
   prometheus:
     <<: *service
@@ -141,4 +145,6 @@ networks:
 volumes:
   kafka:
   registry:
+  store:
+  hub:
   prometheus:

@@ -60,8 +60,9 @@ def _kafka(settings: WorkerSettings) -> Iterator[Finding]:
 
     brokers = ask(kafka.check_brokers(settings))
     yield Finding("ok", "kafka", f"{settings.brokers}, brokers {brokers}")
-    found = ask(kafka.describe_topics(settings, settings.topics))
-    for name in settings.topics:
+    names = settings.topics if settings.use_bank else [settings.posts_topic, *settings.outputs]
+    found = ask(kafka.describe_topics(settings, names))
+    for name in names:
         for level, text in judge_topic(settings, found.get(name), brokers):
             yield Finding(level, "topic", f"{name}: {text}")
 

@@ -101,6 +101,7 @@ def test_a_missing_topic_is_a_fault_and_is_not_made(stack, examine):
     (line,) = examine(flagged_topic=name)
     assert line.startswith(f"fault topic {name}: is missing") and "memetag topics create" in line
     assert not asyncio.run(kafka.describe_topics(stack.settings, [name]))
+    assert examine(bank_topic=name, use_bank=False) == []
 
 
 def test_what_only_a_larger_cluster_shows():
