@@ -5,7 +5,7 @@ import math
 import struct
 import warnings
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 import cv2
@@ -20,6 +20,8 @@ from memetag.models.errors import BadPost
 from memetag.models.post import check_size
 
 Picture = NDArray[np.uint8]  # (height, width, 3) RGB
+# Takes a JPEG and a whole factor to shrink it by, and gives None if it cannot decode it.
+JpegDecoder = Callable[[bytes, int], Picture | None]
 
 MAX_PIXELS = 120_000_000  # of one frame; phones take up to 108 megapixels
 MAX_SIDE = 65_535
@@ -36,6 +38,7 @@ _CELL, _SAME_FRAME = 5, 12
 _FRAMES_COMPARED = 64  # the latest distinct ones
 _SAME_COLOUR = 12
 _JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
+_EXIF = b"Exif\0\0"
 _UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -52,7 +55,7 @@ pillow_heif.register_heif_opener(thumbnails=False)
 cv2.setNumThreads(0)  # the parallelism is across posts
 
 
-def pictures(data: bytes) -> Iterator[Picture]:
+def pictures(data: bytes, large_jpegs: JpegDecoder | None = None) -> Iterator[Picture]:
     """Each distinct frame, upright; a transparent one on white and on black.
 
     Frames are decoded as they are asked for. Raises BadPost.
@@ -69,11 +72,8 @@ def pictures(data: bytes) -> Iterator[Picture]:
     seen: deque[Picture] = deque(maxlen=_FRAMES_COMPARED)
     with _decoder_errors(data), Image.open(io.BytesIO(data), formats=FORMATS) as image:
         _check_limits(image, data)
-        scale = _READING_DETAIL * detection_scale(*image.size)
-        image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
         decoded = 0
-        # The later frames of a JPEG are depth and gain maps, which no viewer shows.
-        for frame in [image] if image.format == "MPO" else ImageSequence.Iterator(image):
+        for frame in _frames(image, data, None if cut_short else large_jpegs):
             decoded += frame.width * frame.height  # later frames can outgrow the first
             _check_pixels(frame, decoded)
             for picture in _as_shown(frame):
@@ -97,6 +97,23 @@ def resize(picture: Picture, width: int, height: int) -> Picture:
     shrinks = width * height < picture.shape[0] * picture.shape[1]
     method = cv2.INTER_AREA if shrinks else cv2.INTER_CUBIC
     return np.asarray(cv2.resize(picture, (width, height), interpolation=method))
+
+
+def _frames(image: Image.Image, data: bytes, large: JpegDecoder | None) -> Iterable[Image.Image]:
+    if not data.startswith(_JPEG_START):
+        return ImageSequence.Iterator(image)
+    # The later frames of a JPEG are depth and gain maps, which no viewer shows.
+    scale = _READING_DETAIL * detection_scale(*image.size)
+    usual = image.mode == "RGB" and data.count(_EXIF) == ("exif" in image.info)
+    # With its EXIF hidden, since turning a picture upright is done later, and once.
+    if large and usual and scale <= 1 / 2 and "progressive" not in image.info:
+        pixels = large(data.replace(_EXIF, bytes(len(_EXIF))), int(1 / scale))
+        if pixels is not None:
+            frame = Image.fromarray(pixels)
+            frame.info = image.info
+            return [frame]
+    image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
+    return [image]
 
 
 @contextmanager

@@ -11,10 +11,11 @@ from typing import Self
 import numpy as np
 from pydantic import BaseModel
 
+from memetag.models.batched import BatchedNetwork
 from memetag.models.decoding import Picture, resize
 from memetag.models.errors import SetupError
 from memetag.models.features import Vectors
-from memetag.models.network import Array, BatchedNetwork, CpuNetwork, Network
+from memetag.models.network import Array, CpuNetwork, Network
 from memetag.models.runtime import Runtime, fingerprint
 from memetag.models.tokens import Windows
 
@@ -37,6 +38,7 @@ class _Shapes(BaseModel):
 class Encoder:
     name: str
     fingerprint: str
+    runtime: Runtime
     _shapes: _Shapes
     _windows: Windows
     _length_step: int
@@ -44,7 +46,7 @@ class Encoder:
     _text: Network
 
     @classmethod
-    @lru_cache(maxsize=2)  # the gate and MemeTAG often name the same one
+    @lru_cache(maxsize=3)  # the gate, MemeTAG and a candidate bundle often name the same one
     def load(cls, name: str, runtime: Runtime) -> Self:
         """`name` is open_clip's architecture, a slash, and a pretrained tag or a file's path."""
         architecture, _, pretrained = name.partition("/")
@@ -77,6 +79,7 @@ class Encoder:
         return cls(
             name=name,
             fingerprint=fingerprint(weights, runtime.device, runtime.batched),
+            runtime=runtime,
             _shapes=shapes,
             _windows=windows,
             _length_step=step if shapes.causal else shapes.context,

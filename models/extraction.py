@@ -12,9 +12,12 @@ from memetag.models.last_frame import LastFrame
 from memetag.models.ocr import Budget, Ocr
 from memetag.models.pdq import pdq_of
 from memetag.models.post import Content, check_text
+from memetag.models.runtime import Runtime
 from memetag.models.stopwatch import Stopwatch
 
 MAX_ENCODED_FRAMES = 150
+
+_Numbered = Iterator[tuple[int, Picture]]
 
 
 def extract(content: Content, ocr: Ocr, encoder: Encoder, watch: Stopwatch) -> Features:
@@ -23,7 +26,7 @@ def extract(content: Content, ocr: Ocr, encoder: Encoder, watch: Stopwatch) -> F
     budget, last, pdq = Budget(), LastFrame(), None
     embed = _Embedder(encoder, watch)
     frames: list[Frame] = []
-    for index, whole in _frames(content, watch):
+    for index, whole in _frames(content, encoder.runtime, watch):
         if budget.searched_pixels <= 0 or len(frames) == MAX_ENCODED_FRAMES:
             budget.unexamined.add("frames")
             break
@@ -47,7 +50,8 @@ def with_embeddings(
     if not missing:
         return features
     embed = _Embedder(encoder, watch)
-    done = {i: embed(missing[i], picture) for i, picture in _only(missing, content, watch)}
+    wanted = _only(missing, _frames(content, encoder.runtime, watch))
+    done = {i: embed(missing[i], without_border(picture)) for i, picture in wanted}
     return replace(features, frames=tuple(done.get(f.index, f) for f in features.frames))
 
 
@@ -66,8 +70,13 @@ class _Embedder:
         return replace(frame, embeddings={**frame.embeddings, **added})
 
 
-def _frames(content: Content, watch: Stopwatch) -> Iterator[tuple[int, Picture]]:
-    remaining = pictures(content.image)
+def _frames(content: Content, runtime: Runtime, watch: Stopwatch) -> _Numbered:
+    large_jpegs = None
+    if runtime.batched:
+        from memetag.models.large_jpegs import decoder_on
+
+        large_jpegs = decoder_on(runtime.device)
+    remaining = pictures(content.image, large_jpegs)
     for index in count():
         with watch.stage("decode"):
             picture = next(remaining, None)
@@ -76,11 +85,9 @@ def _frames(content: Content, watch: Stopwatch) -> Iterator[tuple[int, Picture]]
         yield index, picture
 
 
-def _only(
-    indices: Collection[int], content: Content, watch: Stopwatch
-) -> Iterator[tuple[int, Picture]]:
-    for index, picture in _frames(content, watch):
+def _only(indices: Collection[int], frames: _Numbered) -> _Numbered:
+    for index, picture in frames:
         if index in indices:
-            yield index, without_border(picture)
+            yield index, picture
         if index == max(indices):
             return

@@ -11,7 +11,7 @@ HEIGHT = 48  # that PP-OCR's networks were trained on
 # The recogniser reads clear text as well from a lower strip, without its rows of margin,
 # as long as the letters keep most of their width. That is 60% of the work.
 _LOW_HEIGHT, _MARGIN, _LOW_WIDTH = 32, 2, 0.86
-_WIDTH_STEP = 16
+_NARROWEST = 16
 _LONGEST_PIECE, _ROOM_TO_CUT = 1600, 192
 
 
@@ -23,7 +23,7 @@ class Line:
 
 
 def width(box: Box) -> int:
-    return max(_WIDTH_STEP, round(HEIGHT * box.length / box.height))
+    return max(_NARROWEST, round(HEIGHT * box.length / box.height))
 
 
 def strip(picture: Picture, box: Box) -> Picture:
@@ -39,7 +39,7 @@ def padded(pixels: Picture, step: int) -> Picture:
     return np.pad(pixels, ((0, 0), (0, -pixels.shape[1] % step), (0, 0)), constant_values=128)
 
 
-def pieces(rest: Picture) -> list[Picture]:
+def pieces(rest: Picture, step: int) -> list[Picture]:
     """The recogniser's cost grows with the square of a strip's width: cut long ones at a gap."""
     found = []
     while rest.shape[1] > _LONGEST_PIECE + _ROOM_TO_CUT:
@@ -48,4 +48,4 @@ def pieces(rest: Picture) -> list[Picture]:
         cut = start + int(np.convolve(ink, np.ones(8), "valid").argmin()) + 1
         found.append(rest[:, :cut])
         rest = rest[:, cut:]
-    return [padded(piece, _WIDTH_STEP) for piece in [*found, rest]]
+    return [padded(piece, step) for piece in [*found, rest]]

@@ -68,7 +68,7 @@ class Ocr:
     def _read(
         self, picture: Picture, boxes: list[Box], as_strip: Callable[[Picture, Box], Picture]
     ) -> list[Line]:
-        cut = [pieces(as_strip(picture, box)) for box in boxes]
+        cut = [pieces(as_strip(picture, box), self._networks.width_step) for box in boxes]
         steps = iter(self._networks.recogniser([piece for line in cut for piece in line]))
         return [
             self._line(box, [next(steps) for _ in line])

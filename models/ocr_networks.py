@@ -6,7 +6,8 @@ from importlib.metadata import distribution
 from pathlib import Path
 from typing import Self
 
-from memetag.models.network import BatchedNetwork, CpuNetwork, Network
+from memetag.models.batched import BatchedNetwork
+from memetag.models.network import CpuNetwork, Network
 from memetag.models.runtime import Runtime, fingerprint
 
 _FILES = {
@@ -27,6 +28,7 @@ class OcrNetworks:
     )
     classifier: Network  # (48, 192, 3) -> (2,): the chances of upright and upside down
     symbols: list[str]  # the first is CTC's blank
+    width_step: int  # lines are padded to a multiple of it, so that a GPU finds equal shapes
     fingerprint: str
 
     @classmethod
@@ -38,6 +40,7 @@ class OcrNetworks:
         return cls(
             **{role: _network(folder, role, runtime) for role in _FILES},
             symbols=["", *characters, " "],
+            width_step=128 if runtime.batched else 16,
             fingerprint=fingerprint(name, runtime.device, runtime.batched),
         )
 

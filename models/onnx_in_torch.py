@@ -29,12 +29,13 @@ class TorchGraph:
         constants = {tensor.name: tensor for tensor in graph.initializer}
         constants |= {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant"}
         nodes = [node for node in graph.node if node.op_type != "Constant"]
-        # Shapes and indices stay on the host, where reading them does not wait for the card.
+        # Shapes stay on the host: a CUDA graph cannot hold a copy to or from the card.
+        indices = {node.input[1] for node in nodes if node.op_type == "Gather"}
         on_host = {name for node in nodes if node.op_type == "Resize" for name in node.input[1:]}
         self._constants = {}
         for name, tensor in constants.items():
             value = torch.from_numpy(to_array(tensor).copy())
-            weight = value.is_floating_point() and name not in on_host
+            weight = name in indices or (value.is_floating_point() and name not in on_host)
             self._constants[name] = value.to(device) if weight else value
         last_use = {name: step for step, node in enumerate(nodes) for name in node.input}
         self._steps = [
@@ -103,7 +104,7 @@ _OPERATORS: dict[str, Callable[..., Tensor]] = {
     "ConvTranspose": lambda x, w, **a: functional.conv_transpose2d(x, w, stride=a["strides"]),
     "Div": operator.truediv,
     "Erf": torch.erf,
-    "Gather": lambda x, indices, axis: x.index_select(axis, indices.to(x.device)),
+    "Gather": lambda x, indices, axis: x.index_select(axis, indices),
     "GlobalAveragePool": lambda x: x.mean((2, 3), keepdim=True),
     "HardSigmoid": lambda x, alpha, beta: (alpha * x + beta).clamp(0, 1),
     "Identity": lambda x: x,

@@ -1,0 +1,89 @@
+"""A torch function as a network, with batches across posts. This is the GPU's path."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from memetag.models.gathering import Gatherer
+from memetag.models.network import Array
+
+# While a graph is captured, no other thread may capture one or wait for the whole card.
+WHOLE_CARD = threading.Lock()
+
+_USES_BEFORE_CAPTURE = 2  # cuDNN and cuBLAS set themselves up for a shape as they first run it
+_MOST_GRAPHS = 96
+_LARGEST_CAPTURED = 10 * 2**20  # bytes of input; beside more work, the launches cost little
+
+_Forward = Callable[[Tensor], Tensor]
+
+
+class BatchedNetwork:
+    def __init__(self, forward: _Forward, device: str, max_batch: int) -> None:
+        self._on_a_card = device == "cuda"
+        self._forward = _Replayer(forward) if self._on_a_card else forward
+        self._gatherer = Gatherer(self._split_to_fit, np.shape, max_batch)
+
+    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
+        return self._gatherer(inputs)
+
+    def _split_to_fit(self, inputs: list[Array]) -> list[Array]:
+        try:
+            return self._run(inputs)
+        except torch.OutOfMemoryError:
+            if len(inputs) == 1:
+                raise
+        # Outside the handler, whose traceback keeps the failed batch's memory alive.
+        half = len(inputs) // 2
+        return self._split_to_fit(inputs[:half]) + self._split_to_fit(inputs[half:])
+
+    @torch.inference_mode()
+    def _run(self, inputs: list[Array]) -> list[Array]:
+        # Filled up to a power of two, so that few shapes occur.
+        filling = inputs[:1] * (2 ** (len(inputs) - 1).bit_length() - len(inputs))
+        batch = torch.from_numpy(np.stack(inputs + filling))
+        output = self._forward(batch.pin_memory() if self._on_a_card else batch)
+        return list(output[: len(inputs)].float().numpy())
+
+
+class _Replayer:
+    """From the host to the card and back. A shape that recurs is replayed as one CUDA graph.
+
+    Each network has a stream of its own, so its copies overlap with the others' work.
+    """
+
+    def __init__(self, forward: _Forward) -> None:
+        self._forward = forward
+        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._stream.wait_stream(torch.cuda.current_stream())  # which brought the weights
+        # One pool serves all graphs, since they run in turn and each output is copied at once.
+        self._pool = torch.cuda.graph_pool_handle()
+        self._uses: Counter[torch.Size] = Counter()
+        self._graphs: dict[torch.Size, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
+
+    def __call__(self, batch: Tensor) -> Tensor:
+        with torch.cuda.stream(self._stream):
+            self._uses[batch.shape] += 1
+            if batch.shape not in self._graphs:
+                if not self._worth_a_graph(batch):
+                    return self._forward(batch.cuda(non_blocking=True)).cpu()
+                self._capture(batch.cuda())
+            graph, given, found = self._graphs[batch.shape]
+            given.copy_(batch, non_blocking=True)
+            graph.replay()
+            return found.cpu()
+
+    def _worth_a_graph(self, batch: Tensor) -> bool:
+        recurs = self._uses[batch.shape] > _USES_BEFORE_CAPTURE
+        return recurs and batch.nbytes <= _LARGEST_CAPTURED and len(self._graphs) < _MOST_GRAPHS
+
+    def _capture(self, given: Tensor) -> None:
+        self._forward(given)  # the libraries' handles and workspaces are per thread
+        graph = torch.cuda.CUDAGraph()
+        capture = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
+        with WHOLE_CARD, capture:
+            found = self._forward(given)
+        self._graphs[given.shape] = graph, given, found
