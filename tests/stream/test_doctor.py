@@ -4,7 +4,9 @@ import asyncio
 import re
 import shutil
 import socket
+import socketserver
 import uuid
+from threading import Thread
 
 import pytest
 from confluent_kafka.admin import AdminClient, NewTopic
@@ -72,6 +74,28 @@ def test_servers_that_accept_and_never_answer_are_given_up_on(examine, monkeypat
         f"fault kafka Kafka at {address}",
         f"fault redis Redis at {address}",
     ]
+
+
+def test_a_broker_that_advertises_a_dead_address_is_told_from_one_that_is_down(stack, examine):
+    real, dead = stack.kafka.port, claim_port()
+
+    class Relay(socketserver.StreamRequestHandler):
+        """The real broker, with another port in what it says of itself."""
+
+        def handle(self):
+            with (
+                socket.create_connection((LOOPBACK, real)) as broker,
+                broker.makefile("rb") as file,
+            ):
+                while size := self.rfile.read(4):
+                    broker.sendall(size + self.rfile.read(int.from_bytes(size)))
+                    answer = (size := file.read(4)) + file.read(int.from_bytes(size))
+                    self.wfile.write(answer.replace(real.to_bytes(4), dead.to_bytes(4)))
+
+    with socketserver.TCPServer((LOOPBACK, 0), Relay) as relay:
+        Thread(target=relay.handle_request, daemon=True).start()
+        (line,) = examine(brokers=f"{LOOPBACK}:{relay.server_address[1]}")
+    assert f"sends clients to {LOOPBACK}:{dead}" in line and "advertised.listeners" in line
 
 
 @pytest.mark.parametrize(
