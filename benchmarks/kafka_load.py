@@ -7,14 +7,14 @@ Each measurement starts its own Kafka, Redis and worker, with the default bundle
 """
 
 import argparse
-import asyncio
 import json
 import random
 import time
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any
 
-from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
+import kafka_speed
 from kafka_rig import Request, Rig, WebServer, Worker, json_post, plain_picture, until
 
 from memetag.local import stack
@@ -124,39 +124,9 @@ def outage(servers: Stack) -> Result:
 
 
 def reposts(servers: Stack) -> Result:
-    """A backlog of one cached meme, against a bare aiokafka loop that answers each record."""
-    meme, count = draw_meme("seen it", "all before"), 20_000
-
-    async def bare(rig: Rig) -> float:
-        connection = {"bootstrap_servers": servers.kafka.address}
-        async with (
-            AIOKafkaProducer(**connection, acks="all") as producer,
-            AIOKafkaConsumer(rig.topics["posts"], **connection, auto_offset_reset="earliest") as c,
-        ):
-            started = time.monotonic()
-            for _ in range(count):
-                await producer.send(rig.topics["flagged"], b"seen", (await c.getone()).key)
-            await producer.flush()
-            return count / (time.monotonic() - started)
-
-    with Rig(servers, partitions=6) as rig:
-        rig.worker()
-        rig.judge(meme)
-        rig.workers[0].process.stop()
-        for n in range(count):
-            rig.post(str(n), meme)
-            if n % 1000 == 0:
-                rig.flush()
-        rig.flush()
-        worker = rig.worker().ready()
-        started, before = time.monotonic(), worker.metric("memetag_verdicts_total")
-        until(lambda: sum(rig.committed().values()) > count)
-        ours = (count - before) / (time.monotonic() - started)
-        return {
-            "image_bytes": len(meme),
-            "worker_per_s": round(ours),
-            "bare_loop_per_s": round(asyncio.run(bare(rig))),
-        }
+    """A backlog of 100 cached memes, against a bare aiokafka loop that answers each record."""
+    memes = [draw_meme("seen it", f"{n} times before", seed=n) for n in range(100)]
+    return asdict(kafka_speed.reposts(servers, memes))
 
 
 def main() -> None:

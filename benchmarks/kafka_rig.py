@@ -131,7 +131,7 @@ class Rig:
         self.group = f"rig-{uuid.uuid4().hex[:8]}"
         self.environment = dict(environment)
         self.partitions = partitions
-        roles = ("posts", "verdicts", "flagged", "dead_letters", "retries")
+        roles = ("posts", "verdicts", "flagged", "dead_letters", "retries", "feedback", "bank")
         self.topics = {role: f"{self.group}.{role}" for role in roles}
         self.settings = {
             "brokers": stack.kafka.address,
@@ -142,6 +142,7 @@ class Rig:
         self._client = {"bootstrap.servers": stack.kafka.address, "log_level": 0}
         self.admin = AdminClient(self._client)
         large = {"max.message.bytes": str(MAX_MESSAGE_BYTES)}
+        configs = {"bank": {"cleanup.policy": "compact"}, **configs}
         new = [
             NewTopic(
                 name, partitions if role == "posts" else 1, config={**configs.get(role, large)}
@@ -201,6 +202,10 @@ class Rig:
         self.producer.produce(self.topics["posts"], value, key, **options)
         self.producer.poll(0)
 
+    def feedback(self, **fields: Any) -> None:
+        self.producer.produce(self.topics["feedback"], json_post(**fields))
+        self.flush()
+
     def flush(self) -> None:
         assert self.producer.flush(PATIENCE) == 0
 
@@ -216,6 +221,16 @@ class Rig:
             if len(messages) < 1000:
                 break
         return self._read[self.topics[role]]
+
+    def arrivals(self, count: int) -> dict[str, float]:
+        """When each of the next `count` verdicts reaches us, by id. They are not kept."""
+        arrived: dict[str, float] = {}
+        while len(arrived) < count:
+            self.workers[-1].process.check()
+            message = self._reader.poll(1)
+            if message and not message.error() and message.topic() == self.topics["verdicts"]:
+                arrived.setdefault(message.key().decode(), time.monotonic())
+        return arrived
 
     def all_records(self, role: str) -> list[Message]:
         """All that the topic holds now."""

@@ -44,7 +44,7 @@ class Batcher(Generic[Item, Answer]):
         async with self._turn:
             while True:
                 await self._until(1)
-                if self._wait:
+                if self._wait and len(self._waiting) < self._size:
                     with suppress(TimeoutError):
                         async with asyncio.timeout_at(self._waiting[0].asked_at + self._wait):
                             await self._until(self._size)

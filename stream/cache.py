@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 import zlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 from redis.asyncio import Redis
@@ -18,6 +18,7 @@ from memetag.models.features import Features
 from memetag.models.job import Outcome
 from memetag.stream import metrics
 from memetag.stream.batching import Batcher
+from memetag.stream.model_server import Loaded
 from memetag.stream.settings import RedisSettings
 
 TIMEOUT_SECONDS = 1.0
@@ -44,15 +45,24 @@ def connect(settings: RedisSettings) -> Redis:
     return redis
 
 
+async def forget(redis: Redis, sha256: str) -> int:
+    """Delete an image's entries, for every bundle and `overlay_text`. Gives their number."""
+    pattern = f"memetag:*:*:{sha256}*"
+    try:
+        names = {name async for name in redis.scan_iter(pattern, count=10_000)}
+        return await redis.delete(*names) if names else 0
+    except (RedisError, OSError) as error:
+        raise SetupError(f"Redis failed ({error}): check --redis-url.") from error
+
+
 class Cache:
-    def __init__(self, redis: Redis, ttl: int, *, features: str, scores: str) -> None:
-        """`features` and `scores` are fingerprints of all that produces each."""
+    """A name holds a fingerprint of all that produced its value, so bundles never mix."""
+
+    def __init__(self, redis: Redis, ttl: int) -> None:
         self._redis = redis
         self._ttl = ttl
-        self._features = f"memetag:features:{features}:"
-        self._scores = f"memetag:scores:{scores}:"
-        self._reads: Batcher[str, Assessment | Features | None] = Batcher(_BATCH)
-        self._writes: Batcher[tuple[str, Outcome], None] = Batcher(_BATCH)
+        self._reads: Batcher[tuple[str, Loaded], Assessment | Features | None] = Batcher(_BATCH)
+        self._writes: Batcher[tuple[str, Outcome, Loaded], None] = Batcher(_BATCH)
         self._resting_until: float | None = None
 
     async def run(self) -> None:
@@ -61,29 +71,38 @@ class Cache:
             tasks.create_task(self._reads.serve(self._read))
             tasks.create_task(self._writes.serve(self._write))
 
-    async def get(self, key: str) -> Assessment | Features | None:
+    async def scores(self, keys: Sequence[str], bundle: Loaded) -> dict[str, Assessment]:
+        names = {key: _scores(key, bundle) for key in keys}
+        stored = await self._fetch(list(names.values()))
+        parse = Assessment.model_validate_json
+        return {key: found for key, name in names.items() if (found := _open(name, stored, parse))}
+
+    async def get(self, key: str, bundle: Loaded) -> Assessment | Features | None:
         """The most that is known of a content."""
-        return await self._reads.ask(key)
+        return await self._reads.ask((key, bundle))
 
-    async def put(self, key: str, outcome: Outcome) -> None:
-        await self._writes.ask((key, outcome))
+    async def put(self, key: str, outcome: Outcome, bundle: Loaded) -> None:
+        await self._writes.ask((key, outcome, bundle))
 
-    async def _read(self, keys: list[str]) -> list[Assessment | Features | None]:
-        names = [prefix + key for key in keys for prefix in (self._scores, self._features)]
-        values = await self._call(lambda: self._redis.mget(names))
-        stored = dict(zip(names, values, strict=True)) if values else {}
+    async def _read(self, asked: list[tuple[str, Loaded]]) -> list[Assessment | Features | None]:
+        names = [(_scores(*each), _features(*each)) for each in asked]
+        stored = await self._fetch([name for pair in names for name in pair])
         return [
-            _open(self._scores + key, stored, Assessment.model_validate_json)
-            or _open(self._features + key, stored, Features.from_bytes)
-            for key in keys
+            _open(scores, stored, Assessment.model_validate_json)
+            or _open(features, stored, Features.from_bytes)
+            for scores, features in names
         ]
 
-    async def _write(self, entries: list[tuple[str, Outcome]]) -> list[None]:
+    async def _fetch(self, names: list[str]) -> dict[str, bytes | None]:
+        values = await self._call(lambda: self._redis.mget(names))
+        return dict(zip(names, values, strict=True)) if values else {}
+
+    async def _write(self, entries: list[tuple[str, Outcome, Loaded]]) -> list[None]:
         pipeline = self._redis.pipeline(transaction=False)
-        for key, outcome in entries:
-            values = {self._scores + key: outcome.assessment.model_dump_json().encode()}
+        for key, outcome, bundle in entries:
+            values = {_scores(key, bundle): outcome.assessment.model_dump_json().encode()}
             if outcome.encoded:
-                values[self._features + key] = outcome.features.to_bytes()
+                values[_features(key, bundle)] = outcome.features.to_bytes()
             for name, value in values.items():
                 pipeline.set(name, _checksum(name, value) + value, ex=self._ttl)
         await self._call(pipeline.execute)
@@ -109,6 +128,14 @@ class Cache:
             log.info("Redis answers again")
             self._resting_until = None
         return reply
+
+
+def _scores(key: str, bundle: Loaded) -> str:
+    return f"memetag:scores:{bundle.scores_fingerprint}:{key}"
+
+
+def _features(key: str, bundle: Loaded) -> str:
+    return f"memetag:features:{bundle.features_fingerprint}:{key}"
 
 
 def _checksum(name: str, value: bytes) -> bytes:

@@ -9,8 +9,7 @@ routes records to the agent, while fetching, rebalancing and committing follow a
 
 import asyncio
 import logging
-from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -24,10 +23,10 @@ from mode.threads import WorkerThread
 
 from memetag.stream import kafka, metrics
 from memetag.stream.ledger import Ledger, Ticket
+from memetag.stream.posts import Posts
 from memetag.stream.records import Record
 from memetag.stream.settings import WorkerSettings
 
-MAX_OPEN_BYTES = 48 * 2**20
 MAX_OPEN_RECORDS = 1024
 MAX_OPEN_RETRIES = 256  # they wait until they are due, and must leave room for new posts
 _FETCH_RECORDS = 128
@@ -47,23 +46,23 @@ class Delivery(Message):
     """
 
     __slots__ = ("records",)
-    records: deque[tuple[Record, Ticket]]
+    records: list[tuple[Record, Ticket]]
+
+    def take(self) -> list[tuple[Record, Ticket]]:
+        records, self.records = self.records, []
+        return records
 
 
 class App(faust.App):
-    """One agent, which hands each record of the posts and retry topics to `admit`."""
+    """One agent, which hands the records of the posts and retry topics to `posts`."""
 
     logger = _faust_log
 
     class BootStrategy(base.BootStrategy):
         enable_kafka_producer = False  # `Outbox` has its own, with the consumer's credentials
 
-    def __init__(
-        self,
-        settings: WorkerSettings,
-        admit: Callable[[Record, Ticket], Awaitable[None]],
-        drain: Callable[[], Awaitable[None]],
-    ) -> None:
+    def __init__(self, settings: WorkerSettings, posts: Posts) -> None:
+        self.max_open = max(MAX_OPEN_RECORDS, 2 * posts.seats)
         super().__init__(
             settings.group,
             broker="kafka://unused",  # `_Thread` connects
@@ -72,21 +71,21 @@ class App(faust.App):
             key_serializer="raw",
             value_serializer="raw",
             broker_commit_interval=1.0,
-            stream_buffer_maxsize=4 * MAX_OPEN_RECORDS,  # never reached, so Faust never pauses
+            stream_buffer_maxsize=4 * self.max_open,  # never reached, so Faust never pauses
             topic_allow_declare=False,
             topic_disable_leader=True,
             web_enabled=False,
         )
         self.settings = settings
-        self.drain = drain
+        self.posts = posts
         topics = self.topic(settings.posts_topic, settings.retries, acks=False, allow_empty=True)
 
         @self.agent(topics, name="memetag.posts", supervisor_strategy=CrashingSupervisor)
-        async def posts(stream: StreamT[bytes]) -> None:
+        async def agent(stream: StreamT[bytes]) -> None:
             async for event in stream.events():
                 assert isinstance(event.message, Delivery)
-                while event.message.records:  # popped, so that each is freed once it is judged
-                    await admit(*event.message.records.popleft())
+                # Taken from the message, which Faust holds until the next one comes.
+                await posts.admit(event.message.take())
 
         self.reader = Consumer(
             self.transport,
@@ -189,8 +188,8 @@ class Consumer(driver.Consumer):
             if ledger.closed:
                 await asyncio.sleep(0.05)
             elif (
-                ledger.open_bytes >= MAX_OPEN_BYTES
-                or ledger.open_records.total() >= MAX_OPEN_RECORDS
+                ledger.open_bytes >= self.app.posts.image_bytes
+                or ledger.open_records.total() >= self.app.max_open
             ):
                 ledger.changed.clear()
                 await ledger.changed.wait()
@@ -231,10 +230,10 @@ class Consumer(driver.Consumer):
                 tp=partition,
                 generation_id=self.app.consumer_generation_id,
             )
-            message.records = deque(
+            message.records = [
                 (r, ledger.open(partition, r.source.offset, r.size, r.posted_at))
                 for r in map(kafka.to_record, items)
-            )
+            ]
             await self.callback(message)
 
     async def _recover(self, partition: TopicPartition, wanted: int) -> None:
@@ -245,15 +244,19 @@ class Consumer(driver.Consumer):
             first = await self._kafka.position(partition)
         except errors.IllegalStateError:
             return  # it has moved to another worker, which will find the same
+        at = {"topic": partition.topic, "partition": partition.partition, "offset": wanted}
         if first > wanted:
             metrics.LOST.labels(partition.topic).inc(first - wanted)
             log.error(
                 "Offsets %d to %d of %s were deleted before they were judged: add workers, or "
                 "raise the topic's retention",
                 *(wanted, first - 1, where),
+                extra=at,
             )
         else:
-            log.error("%s no longer reaches offset %d: reading it from %d", where, wanted, first)
+            log.error(
+                "%s no longer reaches offset %d: reading it from %d", where, wanted, first, extra=at
+            )
         # So that the new position is committed, and the range is reported once.
         self.loop.call_soon_threadsafe(lambda: ledger.finish(ledger.open(partition, first - 1)))
 
@@ -312,7 +315,7 @@ class Consumer(driver.Consumer):
 
     async def _settle(self) -> bool:
         self.ledger.close()
-        await self.app.drain()
+        await self.app.posts.drain()
         return await self.commit()
 
 

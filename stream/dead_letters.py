@@ -15,6 +15,8 @@ from memetag.stream.outbox import Outbox
 from memetag.stream.records import Record, Trail
 from memetag.stream.settings import KafkaSettings
 
+INVALID_FEEDBACK = "invalid_feedback"
+
 log = logging.getLogger(__name__)
 
 
@@ -66,7 +68,8 @@ async def replay(
         outbox = Outbox(producer, settings)
         async for letter in letters:
             trail = letter.trail
-            if trail.source in seen:
+            # Feedback that was refused would be again: its sender must correct it.
+            if trail.source in seen or trail.code == INVALID_FEEDBACK:
                 continue
             seen.add(trail.source)
             record = await _original(consumer, trail.source) if trail.pointer else letter.record

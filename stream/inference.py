@@ -1,4 +1,4 @@
-"""Batches for the model process, and who is to blame when it fails.
+"""Work for the model process, the bundle that does it, and who is to blame when it fails.
 
 A post is blamed only if the models fail with it in hand, fail on it again alone in a new process,
 and then judge a known good image, the canary, in a third. If they fail on the canary, the fault is
@@ -7,6 +7,8 @@ the worker's: it ends, and its posts stay in Kafka.
 
 import asyncio
 import logging
+import math
+from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from memetag.models.errors import BadPost, SetupError
@@ -14,44 +16,104 @@ from memetag.models.job import Job, Outcome
 from memetag.models.post import Content
 from memetag.stream import metrics
 from memetag.stream.batching import Batcher, Request
-from memetag.stream.model_process import LANES, Loaded, ModelFailure, ModelProcess
+from memetag.stream.model_process import ModelProcess
+from memetag.stream.model_server import Loaded, ModelFailure
 from memetag.stream.settings import WorkerSettings
 
+# A CPU gains nothing from a batch, in which a post would wait for the slowest.
+_BATCH_ON_A_GPU = 8
+_JOBS_FOR_EACH_THREAD = 2  # one waits in the process, so that no thread waits for the parent
 _REMEMBERED = 10_000
+_CARD_SECONDS = 5
 
 log = logging.getLogger(__name__)
-Batch = list[Request[Job, Outcome | BadPost]]
+
+
+@dataclass(frozen=True)
+class _Order:
+    job: Job
+    bundle: Loaded  # under whose fingerprint the job's features were found
+
+    def job_for(self, bundle: Loaded) -> Job:
+        same = bundle.features_fingerprint == self.bundle.features_fingerprint
+        return self.job if same else replace(self.job, features=None)
+
+
+Answer = tuple[Loaded, Outcome | BadPost]
+Batch = list[Request[_Order, Answer]]
 
 
 class Inference:
-    loaded: Loaded
+    current: Loaded
+    _process: ModelProcess
+    _batcher: Batcher[_Order, Answer]
 
     def __init__(self, settings: WorkerSettings, canary: bytes) -> None:
+        self.shadow: Loaded | None = None
         self._settings = settings
         self._canary = Job(content=Content(image=canary))
-        self._batcher: Batcher[Job, Outcome | BadPost] = Batcher(
-            settings.batch_size, settings.batch_wait_ms / 1000
-        )
         # Or each repost of one bad image would cost two restarts.
         self._blamed: dict[str, BadPost] = {}
-        self._process = ModelProcess(settings, self._canary)
+        # Clear while suspects are tried, when other work could get one of them blamed.
+        self._steady = asyncio.Event()
 
-    async def load(self) -> Loaded:
-        self.loaded = await self._process.loaded()
-        return self.loaded
+    async def start(self, settings: WorkerSettings) -> None:
+        """Load the bundle that `settings` name. If that fails, another may be tried."""
+        self.use(await self._new_process(settings), None)
+        batch = self._settings.batch_size or (_BATCH_ON_A_GPU if self.current.batched else 1)
+        self._batcher = Batcher(batch, self._settings.batch_wait_ms / 1000)
+        self._lanes = _JOBS_FOR_EACH_THREAD * math.ceil(self.current.threads / batch)
+        self.capacity = self._lanes * batch  # posts in the model process at once
 
-    def close(self) -> None:
-        self._process.kill()
+    async def close(self) -> None:
+        if hasattr(self, "_process"):
+            await self._process.kill()
 
-    async def assess(self, job: Job) -> Outcome | BadPost:
-        return self._blamed.get(job.content.key) or await self._batcher.ask(job)
+    # Bundles
+
+    def held(self, name: str | None) -> Loaded | None:
+        return self._process.bundles.get(name) if name and self._steady.is_set() else None
+
+    async def load(self, settings: WorkerSettings) -> None:
+        """Load and check one more bundle while posts go on. Raises SetupError or ModelFailure."""
+        await self._process.load(settings, self._canary)
+
+    async def steady(self) -> None:
+        await self._steady.wait()
+
+    def use(self, current: Loaded, shadow: Loaded | None) -> None:
+        """From the next batch on. Both must be held, and every other bundle is dropped."""
+        self.current, self.shadow = current, shadow
+        self._process.keep([bundle.name for bundle in (current, shadow) if bundle])
+        metrics.name_bundles(current.name, shadow.name if shadow else None)
+
+    # Posts
+
+    async def assess(self, job: Job, bundle: Loaded) -> Answer:
+        """`bundle` was current when the job was made. The answer names the one that did it."""
+        if blame := self._blamed.get(job.content.key):
+            return self.current, blame
+        return await self._batcher.ask(_Order(job, bundle))
+
+    async def assess_in_shadow(self, job: Job, bundle: Loaded) -> Answer | None:
+        """None if the shadow is gone or fails, for which no post is blamed."""
+        if not (shadow := self.shadow) or not self._steady.is_set():
+            return None
+        jobs = [_Order(job, bundle).job_for(shadow)]
+        try:
+            return shadow, (await self._process.assess(shadow, jobs, in_shadow=True))[0]
+        except (ModelFailure, SetupError) as failure:
+            log.debug("The shadow failed: %s", failure)
+            return None
 
     def forgive(self, content: Content) -> None:
         self._blamed.pop(content.key, None)
 
     async def run(self) -> NoReturn:
         while True:
+            self._steady.set()
             suspects = await self._until_failure()
+            self._steady.clear()
             await self._restart()
             for suspect in suspects:
                 await self._try_alone(suspect)
@@ -63,46 +125,76 @@ class Inference:
         async def serve(lane: int) -> NoReturn:
             while True:
                 in_hand[lane] = await self._batcher.take()
-                await self._assess(lane, in_hand[lane])
+                await self._assess(in_hand[lane])
                 del in_hand[lane]
 
         try:
             async with asyncio.TaskGroup() as lanes:
-                for lane in range(LANES):
+                lanes.create_task(self._process.watch())
+                lanes.create_task(self._measure_card())
+                for lane in range(self._lanes):
                     lanes.create_task(serve(lane))
         except* ModelFailure as failures:
-            log.warning("The models failed, so each post gets a try alone: %s", failures.exceptions)
+            log.warning(
+                "The models failed (%s), so each post in hand gets a try alone",
+                failures.exceptions[0],
+            )
         return [request for batch in in_hand.values() for request in batch]
 
-    async def _try_alone(self, suspect: Request[Job, Outcome | BadPost]) -> None:
+    async def _try_alone(self, suspect: Request[_Order, Answer]) -> None:
         try:
-            await self._assess(0, [suspect])
+            await self._assess([suspect])
         except ModelFailure as failure:
             await self._restart()
-            content = suspect.item.content
-            log.warning("The image %s makes the models fail: %s", content.sha256, failure.message)
-            blame = BadPost(failure.code, f"The image makes the models fail: {failure.message}.")
+            content = suspect.item.job.content
+            log.warning("The image %s makes the models fail: %s", content.sha256, failure)
+            blame = BadPost(failure.code, f"The image makes the models fail: {failure}.")
             self._blamed[content.key] = blame
             if len(self._blamed) > _REMEMBERED:
                 del self._blamed[next(iter(self._blamed))]
-            suspect.answer(blame)
+            suspect.answer((self.current, blame))
 
-    async def _assess(self, lane: int, batch: Batch) -> None:
-        now = asyncio.get_running_loop().time()
+    async def _assess(self, batch: Batch) -> None:
+        now, bundle = asyncio.get_running_loop().time(), self.current
         metrics.BATCH_SIZE.observe(len(batch))
-        jobs = [request.item for request in batch]
-        results = await self._process.assess(lane, jobs, self._settings.batch_timeout)
+        jobs, seconds = [r.item.job_for(bundle) for r in batch], self._settings.batch_timeout
+        try:
+            async with asyncio.timeout(seconds):
+                results = await self._process.assess(bundle, jobs)
+        except TimeoutError:
+            raise ModelFailure("model_timeout", f"no answer in {seconds:g} s") from None
         for request, result in zip(batch, results, strict=True):
             metrics.STAGE.labels("queue").observe(now - request.asked_at)
             if isinstance(result, Outcome):
-                for stage, seconds in result.seconds.items():
-                    metrics.STAGE.labels(stage).observe(seconds)
-            request.answer(result)
+                metrics.count_outcome(result, bundle.judge.policy)
+            request.answer((bundle, result))
+
+    async def _measure_card(self) -> NoReturn:
+        while True:
+            used, total = await self._process.card_memory()
+            metrics.GPU_MEMORY_USED.set(used)
+            metrics.GPU_MEMORY_TOTAL.set(total)
+            await asyncio.sleep(_CARD_SECONDS)
 
     async def _restart(self) -> None:
         metrics.MODEL_RESTARTS.inc()
-        await asyncio.to_thread(self._process.kill)
-        self._process = ModelProcess(self._settings, self._canary)
-        if await self._process.loaded() != self.loaded:
+        again = await self._new_process(self.current.settings)
+        if (again.name, again.scores_fingerprint) != (
+            self.current.name,
+            self.current.scores_fingerprint,
+        ):
             # Its scores would be cached and published under the old bundle's name.
             raise SetupError("The bundle changed on disk while in use: start the worker again.")
+        self._process.bundles[again.name] = self.current  # whose policy stays as it was read
+        self.use(self.current, None)
+
+    async def _new_process(self, settings: WorkerSettings) -> Loaded:
+        await self.close()
+        self._process = await ModelProcess.start(settings)
+        try:
+            return await self._process.load(settings, self._canary)
+        except ModelFailure as failure:
+            raise SetupError(
+                f"The models cannot judge even a known good image ({failure}), so no post is to "
+                "blame: check the device, the memory limit and the log above."
+            ) from None

@@ -1,20 +1,26 @@
 """The worker's log."""
 
+import json
 import logging
 import time
+from datetime import UTC, datetime
+
+from memetag.stream.records import Record
+from memetag.stream.settings import LogSettings
 
 _QUIET_SECONDS = 30
+_FIELDS = ("topic", "partition", "offset", "trace_id")
 
 
 class _Seldom(logging.Filter):
-    """With a broker down, aiokafka repeats each of its complaints ten times a second."""
+    """Thins out what is marked `seldom`, and aiokafka, which complains ten times a second."""
 
     def __init__(self) -> None:
         super().__init__()
         self._next: dict[tuple[str, int], float] = {}
 
     def filter(self, record: logging.LogRecord) -> bool:
-        if not record.name.startswith("aiokafka"):
+        if not (record.name.startswith("aiokafka") or hasattr(record, "seldom")):
             return True
         line, now = (record.pathname, record.lineno), time.monotonic()
         if now < self._next.get(line, 0):
@@ -23,14 +29,49 @@ class _Seldom(logging.Filter):
         return True
 
 
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        moment = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        line = {
+            "time": moment.replace("+00:00", "Z"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+            **_fields(record),
+        }
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+class _Text(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        fields = "".join(f" {name}={value}" for name, value in _fields(record).items())
+        return super().formatMessage(record) + fields
+
+
+def _fields(record: logging.LogRecord) -> dict[str, object]:
+    return {name: value for name in _FIELDS if (value := getattr(record, name, None)) is not None}
+
+
+def about(record: Record, *, seldom: bool = False) -> dict[str, object]:
+    """A log call's `extra`."""
+    fields = {**dict(record.source), "trace_id": record.trace_id}
+    return fields | {"seldom": True} if seldom else fields
+
+
 def quieten() -> None:
     for handler in logging.getLogger().handlers:
         handler.addFilter(_Seldom())
 
 
-def configure() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s", force=True)
+def configure(settings: LogSettings) -> None:
+    handler = logging.StreamHandler()
+    text = _Text("%(asctime)s %(levelname)s %(name)s: %(message)s")
+    handler.setFormatter(_Json() if settings.log_format == "json" else text)
+    logging.basicConfig(handlers=[handler], force=True)
+    logging.captureWarnings(True)
     quieten()
-    logging.getLogger("memetag").setLevel(logging.INFO)
+    logging.getLogger("memetag").setLevel(settings.log_level.upper())
     # The probe server would log the bytes of each malformed request.
     logging.getLogger("aiohttp").setLevel(logging.CRITICAL)

@@ -1,10 +1,14 @@
 """Prometheus metrics. No label holds anything that a poster chose."""
 
+import collections
+from collections.abc import Sequence
+from functools import cache
 from typing import get_args
 
 from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
 
-from memetag.models.policy import Decision
+from memetag.models.job import Outcome
+from memetag.models.policy import Decision, Policy
 from memetag.models.verdict import Verdict
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -85,14 +89,46 @@ for _pointer in ("current", "shadow"):
     BUNDLE_REFUSED.labels(_pointer)
 
 
-def count(verdict: Verdict) -> None:
-    VERDICTS.labels(verdict.decision).inc()
-    if verdict.posted_at:
-        LATENCY.observe(max(0.0, (verdict.judged_at - verdict.posted_at).total_seconds()))
-    if verdict.is_meme is not None:
-        GATE.labels("meme" if verdict.is_meme else "not_meme").inc()
-    if verdict.error:
-        DEAD_LETTERS.labels(verdict.error.code).inc()
-    for name, score in verdict.scores:
-        if score is not None:
-            SCORE.labels(name, verdict.model).observe(score)
+def count(verdicts: Sequence[Verdict], publishing_seconds: float) -> None:
+    """They were published together."""
+    STAGE.labels("publish").observe(publishing_seconds)
+    for decision, number in collections.Counter(v.decision for v in verdicts).items():
+        VERDICTS.labels(decision).inc(number)
+    for is_meme, number in collections.Counter(v.is_meme for v in verdicts).items():
+        if is_meme is not None:
+            GATE.labels("meme" if is_meme else "not_meme").inc(number)
+    for verdict in verdicts:
+        if verdict.posted_at:
+            LATENCY.observe(max(0.0, (verdict.judged_at - verdict.posted_at).total_seconds()))
+        if verdict.error:
+            DEAD_LETTERS.labels(verdict.error.code).inc()
+        if verdict.match:
+            BANK_MATCHES.labels(verdict.match.decision).inc()
+        for name, score in vars(verdict.scores).items():
+            if score is not None:
+                _scores(name, verdict.model).observe(score)
+
+
+def count_outcome(outcome: Outcome, policy: Policy) -> None:
+    for stage, seconds in outcome.seconds.items():
+        STAGE.labels(stage).observe(seconds)
+    if (score := outcome.assessment.gated_out_score) is not None:
+        GATE_SAMPLES.labels("miss" if score >= policy.review["harmful"] else "harmless").inc()
+
+
+def name_bundles(current: str, shadow: str | None) -> None:
+    for gauge, name in ((MODEL, current), (SHADOW_MODEL, shadow)):
+        if _named.get(gauge) != name:
+            _named[gauge] = name
+            gauge.clear()
+            if name:
+                gauge.labels(name).set(1)
+
+
+_named: dict[Gauge, str | None] = {}
+
+
+@cache
+def _scores(name: str, model: str) -> Histogram:
+    """Looking labels up costs as much as counting."""
+    return SCORE.labels(name, model)

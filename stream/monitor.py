@@ -28,6 +28,7 @@ class Monitor:
     """Progress is a commit, or the broker's word that nothing is waiting."""
 
     def __init__(self, settings: WorkerSettings) -> None:
+        self.starting = "The models are loading"
         self._settings = settings
         self._consumer: Consumer | None = None
         self._progress_at: float | None = None  # None while the models load, however long that is
@@ -124,7 +125,7 @@ class Monitor:
 
     async def _readyz(self, _: web.Request) -> web.Response:
         if not self._consumer:
-            return _answer("The models are loading")
+            return _answer(self.starting)
         if not self._consumer.ledger.active:
             return _answer("The worker is joining or leaving its group")
         return _answer(None if self._reachable else "Kafka does not answer")

@@ -1,5 +1,6 @@
 """A Kafka record, and the headers that follow it into the retry and dead-letter topics."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -12,6 +13,9 @@ from memetag.models.post import Source
 Headers = Sequence[tuple[str, bytes | None]]
 
 HEADER_PREFIX = "memetag."
+# W3C Trace Context. A later version may add fields.
+_TRACEPARENT = re.compile(rb"[0-9a-f]{2}-([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}(-[!-~]{1,256})?")
+_TRACESTATE = re.compile(rb"[ -~\t]{1,512}")
 _YEAR_9999_MS = 253_370_764_800_000
 
 
@@ -28,9 +32,22 @@ class Record:
         headers = sum(len(name) + len(value or b"") for name, value in self.headers)
         return len(self.key or b"") + len(self.value or b"") + headers
 
+    @property
+    def trace(self) -> Headers:
+        """The trace's headers, to pass on. Malformed ones are dropped, as the standard has it."""
+        if not self.trace_id:
+            return ()
+        parent, state = ("traceparent", self.header("traceparent")), self.header("tracestate")
+        return [parent, ("tracestate", state)] if _TRACESTATE.fullmatch(state or b"") else [parent]
+
+    @property
+    def trace_id(self) -> str | None:
+        parent = _TRACEPARENT.fullmatch(self.header("traceparent") or b"")
+        return parent[1].decode() if parent else None
+
     def header(self, name: str) -> bytes | None:
         """The last of that name, as Kafka's own clients have it."""
-        return next((value for key, value in reversed(self.headers) if key == name), None)
+        return dict(self.headers).get(name)
 
 
 class Trail(BaseModel):

@@ -53,8 +53,12 @@ class TopicSettings(Settings):
         return self.retries_topic or f"{self.group}.retries"
 
     @property
+    def feedback_group(self) -> str:
+        return f"{self.group}.feedback"
+
+    @property
     def outputs(self) -> list[str]:
-        """The topics that a worker writes to."""
+        """The topics that a post's output goes to."""
         return [self.verdicts_topic, self.flagged_topic, self.dead_letters_topic, self.retries]
 
     @property
@@ -186,12 +190,34 @@ class RedisSettings(Settings):
     )
 
 
-class WorkerSettings(ModelSettings, LinkSettings, FieldSettings, RedisSettings, KafkaSettings):
+class LogSettings(Settings):
+    log_format: Literal["json", "text"] = Field(default="json", description="One line an event.")
+    log_level: Literal["debug", "info", "warning"] = Field(
+        default="info", description="debug has a line for each post."
+    )
+
+
+class WorkerSettings(
+    LogSettings, ModelSettings, LinkSettings, FieldSettings, RedisSettings, KafkaSettings
+):
+    use_bank: bool = Field(
+        default=True, description="Apply moderators' decisions, from the feedback and bank topics."
+    )
+    block_near_matches: bool = Field(
+        default=False,
+        description="Block, and not review, a near PDQ match that has no text to compare.",
+    )
+    max_block_rate: float = Field(
+        default=0.05,
+        ge=0,
+        le=1,
+        description="Over this share of the last 1,000 posts, the model's blocks become review.",
+    )
     start: Literal["earliest", "latest"] = Field(
         default="earliest", description="Where a new consumer group starts in the posts topic."
     )
-    batch_size: int = Field(
-        default=8, ge=1, le=256, description="Images in a batch. Raise it for a GPU or many cores."
+    batch_size: int | None = Field(
+        default=None, ge=1, le=256, description="Images in a batch: by default 1, and 8 on a GPU."
     )
     batch_wait_ms: float = Field(
         default=5, ge=0, le=10_000, description="How long a batch may wait to fill."

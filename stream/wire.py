@@ -1,16 +1,15 @@
 """From a record to a post. Whatever the bytes, the result is a post that can be given a verdict."""
 
-import binascii
 import json
 import math
 import re
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 from pydantic_core import to_json
 
+from memetag.models.base64_image import DATA_URL, from_base64
 from memetag.models.errors import BadPost, first_problem
 from memetag.models.post import MAX_TEXT_CHARS, Content, Envelope, check_size, check_text
 from memetag.stream.records import Record
@@ -24,8 +23,6 @@ MAX_JSON_DEPTH = 64
 MAX_JSON_VALUES = 100_000
 
 _JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s{0,4096}[{\[]")
-_DATA_URL = re.compile(r"\s{0,64}data:[^,]{0,256};base64,", re.IGNORECASE)
-_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 Id = Annotated[str, Field(max_length=MAX_ID_CHARS)]
 
@@ -113,8 +110,8 @@ class Parser:
         post = _validate(fields)
         check_text(post.overlay_text or "")
         url = post.image_url or ""
-        if encoded := post.image_base64 or (_DATA_URL.match(url) and url):
-            return Content(image=_from_base64(encoded), overlay_text=post.overlay_text)
+        if encoded := post.image_base64 or (DATA_URL.match(url) and url):
+            return Content(image=from_base64(encoded), overlay_text=post.overlay_text)
         if len(url) > MAX_URL_CHARS:
             raise BadPost("invalid_url", f"image_url is over {MAX_URL_CHARS} characters.")
         if url:
@@ -202,13 +199,3 @@ def _clean(node: JsonValue, depth: int) -> JsonValue:
 
 def _whole(text: str) -> str:
     return text if text.isascii() else text.encode(errors="replace").decode()
-
-
-def _from_base64(text: str) -> bytes:
-    if prefix := _DATA_URL.match(text):
-        text = text[prefix.end() :]
-    digits = text.encode().translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
-    check_size(len(digits) * 3 // 4)
-    with suppress(binascii.Error):
-        return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
-    raise BadPost("invalid_base64", "The image is not valid base64.")

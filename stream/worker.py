@@ -2,25 +2,34 @@
 
 import asyncio
 import faulthandler
+import gc
 import logging
 import signal
 from contextlib import AsyncExitStack, aclosing, suppress
+from typing import TypeVar
 
-from aiokafka import AIOKafkaProducer
+from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 
 from memetag.models.errors import SetupError
 from memetag.stream import cache, kafka, logs, metrics
+from memetag.stream.assessor import Assessor
+from memetag.stream.bundles import Bundles
 from memetag.stream.consumer import App, commit_start
+from memetag.stream.feedback import FeedbackReader
 from memetag.stream.inference import Inference
 from memetag.stream.links import Links
 from memetag.stream.monitor import Monitor
 from memetag.stream.outbox import Outbox
 from memetag.stream.posts import Posts
+from memetag.stream.replica import Replica
 from memetag.stream.settings import WorkerSettings
+from memetag.stream.shadow import Shadow
 
 _CLOSING_SECONDS = 30
+_METADATA_MS = 5000  # a broker that has just started may deny having a topic
 
 log = logging.getLogger(__name__)
+Client = TypeVar("Client", AIOKafkaConsumer, AIOKafkaProducer)
 
 
 class _Stop(Exception):
@@ -32,7 +41,7 @@ def run(settings: WorkerSettings, canary: bytes) -> None:
 
     `canary` is a harmless meme. It tells a post that breaks the models from models that are broken.
     """
-    logs.configure()
+    logs.configure(settings)
     with kafka.explained(settings):
         asyncio.run(_Worker(settings, canary).run())
     log.info("Stopped")
@@ -69,36 +78,53 @@ class _Worker:
         await resources.enter_async_context(monitor.serving())
         await _prepare_topics(settings)
 
+        producer = await _started(kafka.new_producer(settings), resources)
+        outbox = Outbox(producer, settings)
+        replica = Replica(settings, outbox)
+        if settings.use_bank:
+            reader = kafka.new_consumer(
+                settings, auto_offset_reset="earliest", metadata_max_age_ms=_METADATA_MS
+            )
+            tasks.create_task(replica.run(await _started(reader, resources)))
+
         log.info("Metrics and probes are on http://%s. Loading the models", monitor.address)
         inference = Inference(settings, self._canary)
-        resources.callback(inference.close)
-        loaded = await inference.load()
-        metrics.MODEL.labels(loaded.judge.model).set(1)
-        log.info("Judging %s with %s", settings.posts_topic, loaded.judge.model)
+        resources.push_async_callback(inference.close)
+        bundles = Bundles(settings, inference)
+        await bundles.start()
+        stored = cache.Cache(redis, settings.cache_ttl)
+        tasks.create_task(inference.run())
+        tasks.create_task(bundles.run())
+        tasks.create_task(stored.run())
 
-        stored = cache.Cache(
-            redis,
-            settings.cache_ttl,
-            features=loaded.features_fingerprint,
-            scores=loaded.scores_fingerprint,
-        )
+        if settings.use_bank:
+            monitor.starting = "The bank is being read"
+            await replica.caught_up.wait()
+            # With an assessor of its own, whose calls no drain cancels.
+            feedback = FeedbackReader(replica, Assessor(stored, inference), outbox)
+            tasks.create_task(feedback.run(await _started(_feedback_consumer(settings), resources)))
+        else:
+            metrics.BANK_READY.set(1)
+            log.warning("With --no-use-bank, moderators' decisions are not applied")
+
         links = Links(settings)
         resources.push_async_callback(links.close)
-        producer = kafka.new_producer(settings)
-        resources.push_async_callback(_close, producer)
-        await producer.start()
-        outbox = Outbox(producer, settings)
         posts = Posts(
-            settings, tasks, links=links, cache=stored, inference=inference, outbox=outbox
+            settings,
+            tasks,
+            links=links,
+            assessor=Assessor(stored, inference, Shadow(inference, tasks)),
+            inference=inference,
+            replica=replica,
+            outbox=outbox,
         )
-
-        app = self._app = App(settings, posts.admit, posts.drain)
+        log.info("Judging %s with %s", settings.posts_topic, inference.current.name)
+        app = self._app = App(settings, posts)
         resources.push_async_callback(app.close)
-        tasks.create_task(inference.run())
-        tasks.create_task(stored.run())
         tasks.create_task(app.run())
         tasks.create_task(app.reader.deliver())
         tasks.create_task(monitor.watch(app.reader))
+        _calm_the_collector()
 
     async def _stop(self) -> None:
         if self._app:
@@ -112,14 +138,48 @@ async def _prepare_topics(settings: WorkerSettings) -> None:
     ours = settings.posts_topic == WorkerSettings.model_fields["posts_topic"].default
     if not ours:
         await kafka.partitions(settings, [settings.posts_topic])
-    for topic in await kafka.create_topics(settings, [settings.posts_topic, *settings.outputs]):
+    created = await kafka.create_topics(settings, [settings.posts_topic, *settings.outputs])
+    if settings.use_bank:
+        try:
+            created += await kafka.create_topics(
+                settings, [settings.feedback_topic, settings.bank_topic]
+            )
+        except SetupError as error:
+            raise SetupError(
+                f"{error} Grant access to it, or run without moderators' decisions: --no-use-bank."
+            ) from error
+    for topic in created:
         log.info("Created the topic %s", topic)
     inputs = await kafka.partitions(settings, [settings.posts_topic, settings.retries])
     await commit_start(settings, inputs)
 
 
-async def _close(producer: AIOKafkaProducer) -> None:
-    # It would wait for a dead broker to take what is unsent, which no commit has counted on.
-    with suppress(TimeoutError):
-        async with asyncio.timeout(2):
-            await producer.stop()
+def _feedback_consumer(settings: WorkerSettings) -> AIOKafkaConsumer:
+    consumer = kafka.new_consumer(
+        settings,
+        group_id=settings.feedback_group,
+        auto_offset_reset="earliest",  # whatever --start is: a decision does not go stale
+        session_timeout_ms=int(settings.session_timeout * 1000),
+        heartbeat_interval_ms=1000,
+        metadata_max_age_ms=_METADATA_MS,
+    )
+    consumer.subscribe([settings.feedback_topic])
+    return consumer
+
+
+async def _started(client: Client, resources: AsyncExitStack) -> Client:
+    async def close() -> None:
+        # It would wait for a dead broker to take what is unsent, which no commit has counted on.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(2):
+                await client.stop()
+
+    resources.push_async_callback(close)
+    await client.start()
+    return client
+
+
+def _calm_the_collector() -> None:
+    """Posts make many objects and few cycles, and what was imported will never be garbage."""
+    gc.freeze()
+    gc.set_threshold(20_000)

@@ -3,7 +3,6 @@
 import json
 import signal
 import time
-from collections.abc import Coroutine
 from contextlib import aclosing, suppress
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -12,6 +11,7 @@ from typing import Annotated
 
 import typer
 
+from memetag.cli.broker import run
 from memetag.cli.options import with_settings
 from memetag.cli.output import Format, VerdictWriter, printable, progress, stderr
 from memetag.models.errors import BadPost, SetupError
@@ -131,7 +131,7 @@ def submit(
                 stderr.print(printable(f"{name}: {problem}"))
             advance()
 
-        _run(settings, client.submit(settings, files, report, as_json=base64))
+        run(settings, client.submit(settings, files, report, as_json=base64))
     stderr.print(f"Posted {len(files) - failed} of {len(files)} to {settings.posts_topic}")
     if failed:
         raise typer.Exit(1)
@@ -162,19 +162,21 @@ def tail(
                     break
 
     with suppress(KeyboardInterrupt), VerdictWriter(format) as writer:
-        _run(settings, show(writer))
+        run(settings, show(writer))
 
 
 class Kind(StrEnum):
     post = "post"
     verdict = "verdict"
+    feedback = "feedback"
 
 
 def schema(kind: Kind) -> None:
-    """Print the JSON Schema of a post or a verdict."""
+    """Print the JSON Schema of a post, a verdict or feedback."""
+    from memetag.models.feedback import Feedback
     from memetag.stream.wire import JsonPost
 
-    model = JsonPost if kind is Kind.post else Verdict
+    model = JsonPost if kind is Kind.post else Verdict if kind is Kind.verdict else Feedback
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     print(json.dumps(dialect | model.model_json_schema(mode="serialization"), indent=2))
 
@@ -209,7 +211,7 @@ def list_dead_letters(
                 else:
                     print(printable("  ".join(map(str, row.values()))))
 
-    _run(settings, show())
+    run(settings, show())
 
 
 @letters.command("replay")
@@ -233,7 +235,7 @@ def replay_dead_letters(
             advance()
 
         selection = dead_letters.Selection(codes=code or (), ids=id or (), since=_utc(since))
-        _run(settings, dead_letters.replay(settings, selection, report))
+        run(settings, dead_letters.replay(settings, selection, report))
     stderr.print(f"Replayed {replayed} of {replayed + failed} through {settings.retries}")
     if failed:
         raise typer.Exit(1)
@@ -247,16 +249,6 @@ def _files(paths: list[Path]) -> list[tuple[str, Path]]:
 
 def _utc(moment: datetime | None) -> datetime | None:
     return moment and moment.replace(tzinfo=UTC)
-
-
-def _run(settings: KafkaSettings, work: Coroutine[None, None, None]) -> None:
-    import asyncio
-
-    from memetag.stream import kafka, logs
-
-    logs.quieten()
-    with kafka.explained(settings):
-        asyncio.run(work)
 
 
 def _interrupt_on_signals() -> None:

@@ -1,26 +1,46 @@
-"""Models that load at once, and hang, crash or dawdle when an "image" tells them to."""
+"""Models that load at once, and hang, crash or dawdle when an "image" or a bundle tells them to.
 
+An image is WORDS or WORDS|PICTURE|ANYTHING: those with one PICTURE have one PDQ hash.
+A bundle's gate file holds the score that it gives to everything, or else how it fails.
+"""
+
+import hashlib
 import os
 import signal
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
-from memetag.models.assessment import Assessment
+from memetag.models.assessment import Assessment, Pdq
+from memetag.models.bundle import GATE
 from memetag.models.errors import BadPost
 from memetag.models.features import Features, Frame
 from memetag.models.job import Outcome
 from memetag.models.policy import Policy
+from memetag.models.registry import chosen_bundle
 from memetag.models.verdict import Judge
 
 
 class Pipeline:
-    judge = Judge(model="stand-in", policy=Policy(review={"harmful": 0.5}, block={}))
+    runtime = SimpleNamespace(threads=2, batched=False, device="cpu")
     features_fingerprint = os.environ.get("STAND_IN_FEATURES", os.environ["MEMETAG_GROUP"])
-    scores_fingerprint = os.environ["MEMETAG_GROUP"]
+
+    def __init__(self, name, orders, settings):
+        self.judge = Judge(
+            model=name, policy=Policy.of(settings, 0.5), with_text=settings.verdict_text
+        )
+        self.scores_fingerprint = f"{os.environ['MEMETAG_GROUP']}-{name}"
+        self.orders = orders
 
     @classmethod
     def load(cls, settings):
-        return cls()
+        if not settings.registry:
+            return cls("stand-in", "", settings)
+        bundle = chosen_bundle(settings)
+        orders = bundle.files[GATE].decode()
+        if orders.startswith("on-load "):
+            _obey(orders.removeprefix("on-load "))
+        return cls(bundle.name, orders, settings)
 
     def assess(self, jobs):
         if "STAND_IN_FAULT" in os.environ and Path(os.environ["STAND_IN_FAULT"]).exists():
@@ -28,23 +48,35 @@ class Pipeline:
         return [self._assess(job) for job in jobs]
 
     def _assess(self, job):
-        text = job.content.overlay_text or job.content.image[:40].decode("ascii", "replace")
-        match text.split():
-            case ["corrupt", *_]:
-                return BadPost("corrupt_image", "The image is corrupt.")
-            case ["segfault", *_]:
-                signal.raise_signal(signal.SIGSEGV)
-            case ["raise", *_]:
-                raise ValueError(text)
-            case ["sleep", seconds, *_]:
-                time.sleep(float(seconds))
-            case ["await", file, *_]:
-                while not Path(file).exists():
-                    time.sleep(0.02)
-        score = 0.9 if "harm" in text else 0.1
+        image = job.content.image
+        words, picture, *_ = *image.split(b"|", 2), image
+        text = job.content.overlay_text or words[:40].decode("ascii", "replace")
+        if text.startswith("corrupt"):
+            return BadPost("corrupt_image", "The image is corrupt.")
+        _obey(text)
+        if self.orders.startswith("on-features ") and job.features:
+            _obey(self.orders.removeprefix("on-features "))
+        score = float(self.orders) if self.orders[:2] == "0." else 0.9 if "harm" in text else 0.1
+        pdq = Pdq(hash=hashlib.sha256(picture).hexdigest(), quality=100)
+        scored = {"is_meme": True, "scores": {"harmful": score}, "risk": score}
+        if text.startswith("gated"):
+            scored = {"is_meme": False, "gated_out_score": score}
         return Outcome(
-            features=Features(frames=(Frame(index=0, text=text, embeddings={}),)),
-            assessment=Assessment(text=text, is_meme=True, scores={"harmful": score}, risk=score),
+            features=Features(frames=(Frame(index=0, text=text, embeddings={}),), pdq=pdq),
+            assessment=Assessment(text=text, pdq=pdq, **scored),
             encoded=job.features is None,
             seconds={},
         )
+
+
+def _obey(text):
+    match text.split():
+        case ["segfault", *_]:
+            signal.raise_signal(signal.SIGSEGV)
+        case ["raise", *_]:
+            raise ValueError(text)
+        case ["sleep", seconds, *_]:
+            time.sleep(float(seconds))
+        case ["await", file, *_]:
+            while not Path(file).exists():
+                time.sleep(0.02)

@@ -1,0 +1,199 @@
+"""`memetag bank`: moderators' decisions, from the command line."""
+
+import base64
+import hashlib
+import json
+import os
+import re
+from contextlib import aclosing
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from memetag.cli.broker import run
+from memetag.cli.options import with_settings
+from memetag.cli.output import printable, stderr
+from memetag.models.bank_entry import PDQ_KEY
+from memetag.models.bank_lists import PdqList, read_pdq_list
+from memetag.models.errors import BadPost, SetupError
+from memetag.models.feedback import Feedback
+from memetag.models.files import find_images, path_id, read_image
+from memetag.stream.settings import KafkaSettings
+
+_KEY = re.compile(f"({PDQ_KEY})?[0-9a-f]{{64}}")
+_ROW = "{:<68}  {:<8}  {:<6}  {:<20}  {}"
+
+ListFlag = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="PDQ hashes: one a line, or a CSV file.")
+]
+
+bank = typer.Typer()
+
+
+class Ruling(StrEnum):
+    allow = "allow"
+    block = "block"
+
+
+@bank.command("add")
+@with_settings
+def add(
+    decision: Ruling,
+    images: Annotated[
+        list[str] | None, typer.Argument(help="Files, folders, or the sha256 from verdicts.")
+    ] = None,
+    *,
+    pdq_list: ListFlag = None,
+    label: Annotated[
+        list[str] | None, typer.Option(metavar="TASK=CLASS", help="May be repeated.")
+    ] = None,
+    moderator: Annotated[str | None, typer.Option(metavar="NAME", help="Who decided.")] = None,
+    settings: KafkaSettings,
+) -> None:
+    """Allow or block images on every worker, and print each one's entry."""
+    from memetag.stream import moderation
+
+    if pdq_list and decision is Ruling.allow:
+        raise SetupError("A PDQ list can only be blocked: allow covers the same bytes only.")
+    fields = {"decision": decision, "labels": _labels(label or []), "moderator": moderator}
+    # All is checked before anything is sent, so that a typo changes nothing.
+    checked = _feedback(fields | {"sha256": "0" * 64})
+    given = _images(images or [], needed=not pdq_list)
+    if any(isinstance(image, str) and image.startswith(PDQ_KEY) for image in given):
+        raise SetupError("Give PDQ hashes in a file, with --pdq-list.")
+    keys = [key_of(image) for image in given]
+    listed = _pdq_list(pdq_list) if pdq_list else None
+
+    def describe(image: str | Path) -> Feedback:
+        if isinstance(image, str):
+            return _feedback(fields | {"sha256": image})
+        return _feedback(fields | {"image_base64": base64.b64encode(_read(image)).decode()})
+
+    if given:
+        run(settings, moderation.decide(settings, keys, map(describe, given)))
+        for key, image in zip(keys, given, strict=True):
+            print(printable(key if key == image else f"{key}  {path_id(image)}"))
+    if listed:
+        entries = listed.entries(moderation.now(), checked.moderator)
+        labelled = (entry.model_copy(update={"labels": checked.labels}) for entry in entries)
+        run(settings, moderation.add(settings, labelled))
+    added = len(given) + (len(listed.hashes) if listed else 0)
+    stderr.print(f"Added {added:,} to {settings.bank_topic} as {decision}")
+
+
+@bank.command("remove")
+@with_settings
+def remove(
+    entries: Annotated[
+        list[str] | None, typer.Argument(help="Entries as `list` prints them, files or folders.")
+    ] = None,
+    *,
+    pdq_list: ListFlag = None,
+    settings: KafkaSettings,
+) -> None:
+    """Leave images to the models again. Exits with 1 if one had no entry."""
+    from memetag.stream import moderation
+
+    keys = [key_of(entry) for entry in _images(entries or [], needed=not pdq_list)]
+    listed = [PDQ_KEY + pdq for pdq in _pdq_list(pdq_list).hashes] if pdq_list else []
+    everything = list(dict.fromkeys(keys + listed))
+    removed = set(run(settings, moderation.remove(settings, everything)))
+    for key in keys:
+        if key not in removed:
+            stderr.print(f"The bank has no entry {key}")
+    stderr.print(f"Removed {len(removed):,} of {len(everything):,} from {settings.bank_topic}")
+    if len(removed) < len(everything):
+        raise typer.Exit(1)
+
+
+@bank.command("list")
+@with_settings
+def list_entries(
+    *,
+    jsonl: Annotated[
+        bool, typer.Option("--jsonl", help="Print each entry whole, as a JSON object.")
+    ] = False,
+    settings: KafkaSettings,
+) -> None:
+    """Print each entry: its decision, whether it covers copies, when it was made and by whom."""
+    from memetag.stream import moderation
+
+    entries = run(settings, moderation.read(settings)).bank
+    if not jsonl:
+        print(_ROW.format("ENTRY", "DECISION", "COPIES", "DECIDED", "MODERATOR"))
+    for entry in entries:
+        if jsonl:
+            print(json.dumps({"entry": entry.key, **entry.model_dump(mode="json")}))
+            continue
+        copies = "no" if not entry.pdq else "yes" if entry.text else "near"
+        decided = entry.decided_at.strftime("%Y-%m-%dT%H:%M:%SZ")
+        row = _ROW.format(entry.key, entry.decision, copies, decided, entry.moderator or "-")
+        print(printable(row))
+
+
+@bank.command("export")
+@with_settings
+def export(settings: KafkaSettings) -> None:
+    """Print the decision that stands on each image, as JSON Lines for `memetag train`."""
+    from memetag.stream import moderation
+
+    async def write() -> None:
+        rows = images = 0
+        async with aclosing(moderation.export(settings)) as found:
+            async for feedback in found:
+                print(json.dumps(feedback.model_dump(mode="json", exclude_none=True)))
+                rows, images = rows + 1, images + bool(feedback.image_base64)
+        stderr.print(f"Exported {rows:,} decisions, {images:,} of them with the image")
+
+    run(settings, write())
+
+
+def key_or_file(given: str) -> str | Path:
+    if os.path.exists(given):  # noqa: PTH110 (Path.exists raises on a name too long)
+        return Path(given)
+    if _KEY.fullmatch(key := given.strip().lower()):
+        return key
+    raise SetupError(f"{path_id(given)} is neither a file nor a sha256 of 64 hexadecimal digits.")
+
+
+def key_of(image: str | Path) -> str:
+    return image if isinstance(image, str) else hashlib.sha256(_read(image)).hexdigest()
+
+
+def _images(given: list[str], *, needed: bool) -> list[str | Path]:
+    images: list[str | Path] = []
+    for each in map(key_or_file, given):
+        images += [each] if isinstance(each, str) else find_images([each])
+    if needed and not images:
+        raise SetupError("There are no images there: give files, folders, sha256s or --pdq-list.")
+    return images
+
+
+def _read(file: Path) -> bytes:
+    try:
+        image = read_image(file)
+    except BadPost as problem:
+        raise SetupError(f"{path_id(file)}: {problem}") from None
+    if not image:
+        raise SetupError(f"{path_id(file)} is empty.")
+    return image
+
+
+def _labels(pairs: list[str]) -> dict[str, str]:
+    split = [pair.partition("=") for pair in pairs]
+    if not all(task and name for task, _, name in split):
+        raise SetupError("--label: give TASK=CLASS, such as target=community.")
+    return {task: name for task, _, name in split}
+
+
+def _feedback(fields: dict[str, object]) -> Feedback:
+    return Feedback.parse(json.dumps(fields).encode())
+
+
+def _pdq_list(file: Path) -> PdqList:
+    found = read_pdq_list(file)
+    if found.too_plain:
+        stderr.print(f"Left out {found.too_plain:,} hashes of pictures too plain to match")
+    return found

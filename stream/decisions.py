@@ -1,0 +1,111 @@
+"""What the bank topic holds, and which of two records on one image stands.
+
+The latest decision stands, in whatever order they were written. So a removal is a record with a
+time, which is kept: with only a tombstone, old feedback that came again would bring an entry back.
+"""
+
+import logging
+from datetime import datetime
+
+from pydantic import AwareDatetime, BaseModel, ConfigDict, ValidationError
+
+from memetag.models.bank import Bank
+from memetag.models.bank_entry import Entry
+from memetag.models.errors import DataError
+from memetag.stream import logs
+from memetag.stream.records import Record
+
+log = logging.getLogger(__name__)
+
+
+class Removal(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    removed: str
+    decided_at: AwareDatetime
+
+    @property
+    def key(self) -> str:
+        return self.removed
+
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json().encode()
+
+
+Change = Entry | Removal
+
+
+class Decisions:
+    def __init__(self, *, block_near_matches: bool = False) -> None:
+        self.bank = Bank(block_near_matches=block_near_matches)
+        # Keys whose last record lost to an earlier one. Compaction would keep the loser.
+        self.misordered: set[str] = set()
+        self._removed: dict[str, datetime] = {}
+
+    def standing(self, key: str) -> Change | None:
+        if removed_at := self._removed.get(key):
+            return Removal(removed=key, decided_at=removed_at)
+        return self.bank.get(key)
+
+    def apply(self, change: Change) -> bool:
+        """False, with nothing changed, if what stands outranks it."""
+        standing = self.standing(change.key)
+        if standing and _outranks(standing, change):
+            return False
+        if isinstance(change, Removal):
+            self.bank.remove(change.key)
+            self._removed[change.key] = change.decided_at
+        elif change != standing:
+            self._removed.pop(change.key, None)
+            self.bank.put(change)
+        return True
+
+    def read(self, record: Record) -> None:
+        """Take in the bank topic's next record."""
+        key = (record.key or b"").decode(errors="replace")
+        if record.value is None:  # an operator's tombstone
+            self.bank.remove(key)
+            self._removed.pop(key, None)
+            self.misordered.discard(key)
+            return
+        try:
+            change = _parse(key, record.value)
+        except DataError as error:
+            log.error("Ignoring a record: %s", error, extra=logs.about(record, seldom=True))
+            return
+        (self.misordered.discard if self.apply(change) else self.misordered.add)(key)
+
+
+def inherit(entry: Entry, standing: Change | None) -> Entry:
+    """A block that is repeated by sha256 alone keeps what was known of the picture."""
+    if not isinstance(standing, Entry) or not entry.decision == standing.decision == "block":
+        return entry
+    text = standing.text if entry.text is None else entry.text
+    return entry.model_copy(update={"pdq": entry.pdq or standing.pdq, "text": text})
+
+
+def _outranks(standing: Change, change: Change) -> bool:
+    if standing.decided_at != change.decided_at or isinstance(change, Removal):
+        return standing.decided_at > change.decided_at
+    if isinstance(standing, Removal):
+        return True
+    # One decision is written again when its picture has been seen.
+    return standing.decision == change.decision and _known(standing) > _known(change)
+
+
+def _known(entry: Entry) -> int:
+    return (entry.pdq is not None) + (entry.text is not None)
+
+
+def _parse(key: str, value: bytes) -> Change:
+    change: Change
+    try:
+        change = Entry.from_bytes(value)
+    except DataError as error:
+        try:
+            change = Removal.model_validate_json(value)
+        except ValidationError:
+            raise error from None
+    if change.key != key:
+        raise DataError("The bank entry is under another's key.")
+    return change

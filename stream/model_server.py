@@ -1,0 +1,181 @@
+"""The inside of the model process, and what it can be asked. Requests are answered in any order."""
+
+import gc
+import logging
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import threading
+import traceback
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING
+
+from memetag.models.errors import BadPost, SetupError
+from memetag.models.job import Job
+from memetag.models.verdict import Judge
+from memetag.stream import logs
+from memetag.stream.settings import WorkerSettings
+
+if TYPE_CHECKING:
+    from memetag.models.pipeline import Pipeline
+
+LENGTH_BYTES = 8
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loaded:
+    """All that the parent, which never imports torch, needs to know of a bundle in the process."""
+
+    judge: Judge
+    features_fingerprint: str
+    scores_fingerprint: str
+    threads: int
+    batched: bool
+    settings: WorkerSettings = field(repr=False)  # that load it again
+
+    @property
+    def name(self) -> str:
+        return self.judge.model
+
+
+@dataclass(frozen=True)
+class Load:
+    settings: WorkerSettings
+    canary: Job
+
+
+@dataclass(frozen=True)
+class Assess:
+    bundle: str
+    jobs: Sequence[Job]
+    in_shadow: bool = False
+
+
+@dataclass(frozen=True)
+class Keep:
+    """Drop the other bundles, once the work that was sent for them is done."""
+
+    bundles: Collection[str]
+
+
+@dataclass(frozen=True)
+class MeasureCard:
+    """Answered with the bytes in use and in all, which are 0 on a CPU."""
+
+
+Question = Load | Assess | Keep | MeasureCard
+
+
+class ModelFailure(Exception):
+    """The process hung, died or raised. Whether a post is to blame is not yet known."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def pack(number: int, message: object) -> bytes:
+    data = pickle.dumps((number, message), pickle.HIGHEST_PROTOCOL)
+    return len(data).to_bytes(LENGTH_BYTES) + data
+
+
+def serve(connection: socket.socket, settings: WorkerSettings) -> None:
+    # A terminal or systemd signals the whole group, and the parent needs the models to drain.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    threading.Thread(target=_end_with_parent).start()
+    logs.configure(settings)
+    server = _Server(connection)
+    with connection.makefile("rb") as questions:
+        while length := int.from_bytes(questions.read(LENGTH_BYTES)):
+            server.take(*pickle.loads(questions.read(length)))
+
+
+class _Server:
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._sending = threading.Lock()
+        self._pipelines: dict[str, Pipeline] = {}
+        self._chores = ThreadPoolExecutor(2, "memetag-chores")
+        # The shadow has threads of its own, so that one that hangs holds up no post.
+        self._lanes: dict[bool, ThreadPoolExecutor] = {}
+        self._on_card = False
+
+    def take(self, number: int, question: Question) -> None:
+        match question:
+            case Assess(bundle, jobs, in_shadow):
+                work = partial(self._pipelines[bundle].assess, jobs)
+                self._lanes[in_shadow].submit(self._answer, number, work)
+            case Load():
+                self._chores.submit(self._answer, number, partial(self._load, question))
+            case MeasureCard():
+                self._chores.submit(self._answer, number, self._measure_card)
+            case Keep(bundles):
+                for name in self._pipelines.keys() - bundles:
+                    del self._pipelines[name]
+
+    def _answer(self, number: int, work: Callable[[], object]) -> None:
+        try:
+            answer = pack(number, work())
+        except SetupError as error:
+            answer = pack(number, error)
+        except BaseException as error:  # noqa: BLE001 (the parent finds out who is to blame)
+            # Without the exception's message, which may quote the words in a picture.
+            where = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+            log.error("The models raised %s at:\n%s", type(error).__name__, where)
+            answer = pack(number, ModelFailure("model_crash", type(error).__name__))
+        with self._sending:
+            self._connection.sendall(answer)
+
+    def _load(self, question: Load) -> Loaded | ModelFailure:
+        gc.collect()  # a bundle that was dropped may be waiting in a cycle
+        try:
+            from memetag.models.pipeline import Pipeline
+
+            pipeline = Pipeline.load(question.settings)
+            if isinstance(result := pipeline.assess([question.canary])[0], BadPost):
+                raise RuntimeError(f"The canary was refused: {result}")
+        except SetupError:
+            raise
+        except Exception as error:
+            log.exception("The models failed with no post in hand")
+            return ModelFailure("model_crash", type(error).__name__)
+        runtime = pipeline.runtime
+        if not self._lanes:
+            self._lanes = {shadow: ThreadPoolExecutor(runtime.threads) for shadow in (False, True)}
+            self._on_card = runtime.device == "cuda"
+        self._pipelines[pipeline.judge.model] = pipeline
+        return Loaded(
+            judge=pipeline.judge,
+            features_fingerprint=pipeline.features_fingerprint,
+            scores_fingerprint=pipeline.scores_fingerprint,
+            threads=runtime.threads,
+            batched=runtime.batched,
+            settings=question.settings,
+        )
+
+    def _measure_card(self) -> tuple[int, int]:
+        if not self._on_card:
+            return 0, 0
+        import torch
+
+        free, total = torch.cuda.mem_get_info()
+        return total - free, total
+
+
+def _end_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os._exit(0)

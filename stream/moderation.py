@@ -1,0 +1,126 @@
+"""The operator's side of the bank: reading it, changing it and exporting it. It needs no worker."""
+
+import base64
+import logging
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from contextlib import aclosing
+from datetime import UTC, datetime
+from itertools import islice
+
+from memetag.models.bank_entry import Entry
+from memetag.models.errors import BadPost, SetupError
+from memetag.models.feedback import Feedback
+from memetag.stream import client, kafka
+from memetag.stream.decisions import Change, Decisions, Removal, inherit
+from memetag.stream.outbox import TOO_LARGE, Outbox
+from memetag.stream.settings import KafkaSettings
+
+_CHANGES_AT_ONCE = 10_000
+
+log = logging.getLogger(__name__)
+
+
+async def read(settings: KafkaSettings, keys: Iterable[str] | None = None) -> Decisions:
+    """The bank as it stands, or only what it has under `keys`."""
+    decisions, wanted = Decisions(), None if keys is None else {key.encode() for key in keys}
+    async with aclosing(client.records(settings, settings.bank_topic)) as records:
+        async for record in records:
+            if wanted is None or record.key in wanted:
+                decisions.read(record)
+    return decisions
+
+
+async def decide(settings: KafkaSettings, keys: Sequence[str], each: Iterable[Feedback]) -> None:
+    """Put decisions on `keys` in the bank, and send them to the workers, who add what they see."""
+    await kafka.partitions(settings, [settings.feedback_topic])
+    decisions = await read(settings, keys)
+    async with kafka.new_producer(settings) as producer:
+
+        async def send(feedback: Feedback) -> None:
+            value = feedback.model_dump_json(exclude_none=True).encode()
+            await producer.send_and_wait(settings.feedback_topic, value, feedback.key.encode())
+
+        for given in each:
+            entry = inherit(given.entry(now()), decisions.standing(given.key))
+            if not decisions.apply(entry):
+                raise SetupError(f"{entry.key} has a decision from the future: check the clocks.")
+            await Outbox(producer, settings).bank([entry])
+            dated = given.model_copy(update={"sha256": entry.key, "decided_at": entry.decided_at})
+            try:
+                await send(dated)
+            except TOO_LARGE:
+                await send(dated.model_copy(update={"image_base64": None}))
+                log.warning(
+                    "The image %s is too large for %s, so only its sha256 was sent. A block covers "
+                    "its copies once a worker has seen it.",
+                    *(entry.key, settings.feedback_topic),
+                )
+
+
+async def add(settings: KafkaSettings, entries: Iterable[Entry]) -> None:
+    """For listed hashes, which name no image for a worker to see or a model to learn from."""
+    await kafka.partitions(settings, [settings.bank_topic])
+    await _write(settings, entries)
+
+
+async def remove(settings: KafkaSettings, keys: Sequence[str]) -> list[str]:
+    """Gives those that had an entry. The others are marked too, against feedback on its way."""
+    decisions, moment = await read(settings, keys), now()
+
+    def removal(key: str) -> Removal:
+        standing = decisions.standing(key)  # whose author's clock may be ahead of ours
+        return Removal(
+            removed=key, decided_at=max(moment, standing.decided_at if standing else moment)
+        )
+
+    await _write(settings, map(removal, keys))
+    return [key for key in keys if decisions.bank.get(key)]
+
+
+async def export(settings: KafkaSettings) -> AsyncGenerator[Feedback, None]:
+    """The decision that stands on each image, with the image if the feedback topic still has it."""
+    bank = (await read(settings)).bank
+    overlays: dict[str, str] = {}  # an entry does not say whether its text was one
+    async with aclosing(_feedback(settings)) as records:
+        async for feedback in records:
+            entry = bank.get(feedback.key)
+            if entry and feedback.overlay_text and feedback.overlay_text == entry.text:
+                overlays[entry.key] = feedback.overlay_text
+    async with aclosing(_feedback(settings)) as records:
+        async for feedback in records:
+            if feedback.image and (entry := bank.get(feedback.key)):
+                bank.remove(entry.key)
+                yield _as_feedback(entry, overlays.get(entry.key), feedback.image)
+    for entry in bank:
+        if entry.sha256:
+            yield _as_feedback(entry, overlays.get(entry.key), None)
+
+
+def now() -> datetime:
+    """To the millisecond, as Kafka has a record's time, which bounds a decision's."""
+    moment = datetime.now(UTC)
+    return moment.replace(microsecond=moment.microsecond // 1000 * 1000)
+
+
+async def _write(settings: KafkaSettings, changes: Iterable[Change]) -> None:
+    remaining = iter(changes)
+    async with kafka.new_producer(settings) as producer:
+        while some := list(islice(remaining, _CHANGES_AT_ONCE)):
+            await Outbox(producer, settings).bank(some)
+
+
+async def _feedback(settings: KafkaSettings) -> AsyncGenerator[Feedback, None]:
+    async with aclosing(client.records(settings, settings.feedback_topic)) as records:
+        async for record in records:
+            try:
+                yield Feedback.parse(record.value or b"")
+            except BadPost as problem:
+                log.debug("%s is among the dead letters: %s", record.source, problem)
+
+
+def _as_feedback(entry: Entry, overlay_text: str | None, image: bytes | None) -> Feedback:
+    return Feedback(
+        **entry.model_dump(exclude={"version"}),
+        overlay_text=overlay_text,
+        image_base64=base64.b64encode(image).decode() if image else None,
+    )
