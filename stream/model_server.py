@@ -96,6 +96,8 @@ def serve(connection: socket.socket, settings: WorkerSettings) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     threading.Thread(target=_end_with_parent).start()
     logs.configure(settings)
+    # Read when torch is imported. Each core has a post of its own, so none can help another's.
+    os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
     server = _Server(connection)
     with connection.makefile("rb") as questions:
         while length := int.from_bytes(questions.read(LENGTH_BYTES)):

@@ -29,13 +29,15 @@ class Record:
 
     @property
     def size(self) -> int:
-        headers = sum(len(name) + len(value or b"") for name, value in self.headers)
-        return len(self.key or b"") + len(self.value or b"") + headers
+        size = len(self.key or b"") + len(self.value or b"")
+        for name, value in self.headers:
+            size += len(name) + len(value or b"")
+        return size
 
     @property
     def trace(self) -> Headers:
         """The trace's headers, to pass on. Malformed ones are dropped, as the standard has it."""
-        if not self.trace_id:
+        if not (self.headers and self.trace_id):
             return ()
         parent, state = ("traceparent", self.header("traceparent")), self.header("tracestate")
         return [parent, ("tracestate", state)] if _TRACESTATE.fullmatch(state or b"") else [parent]

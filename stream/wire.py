@@ -4,7 +4,7 @@ import json
 import math
 import re
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 from pydantic_core import to_json
@@ -21,6 +21,7 @@ MAX_METADATA_BYTES = 256 * 2**10
 MAX_URL_CHARS = 16_384
 MAX_JSON_DEPTH = 64
 MAX_JSON_VALUES = 100_000
+_PLAIN_KEY_BYTES = MAX_ID_CHARS // len(r"\xff")  # within the limit, whatever the bytes
 
 _JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s{0,4096}[{\[]")
 
@@ -60,8 +61,7 @@ class Link:
     overlay_text: str | None = field(default=None, repr=False)
 
 
-@dataclass(frozen=True)
-class Post:
+class Post(NamedTuple):
     envelope: Envelope
     body: Content | Link | BadPost
 
@@ -99,7 +99,8 @@ class Parser:
         if not value:
             raise BadPost("empty_image", "The record has no value.")
         if not is_json(value):
-            _validate(fields)
+            if record.headers or len(record.key or b"") > _PLAIN_KEY_BYTES:
+                _validate(fields)
             check_size(len(value))
             return Content(image=value)
 
@@ -142,8 +143,8 @@ def _fits(metadata: object) -> bool:
 
 
 def _identifier(value: object) -> str | None:
-    usable = type(value) in (str, int, float) and 0 < len(str(value)) <= MAX_ID_CHARS
-    return str(value) if usable else None
+    text = str(value) if type(value) in (str, int, float) else ""
+    return text if 0 < len(text) <= MAX_ID_CHARS else None
 
 
 def _decode(text: bytes | None) -> str | None:

@@ -1,0 +1,138 @@
+"""What an operator sees and relies on: traces, logs, the gate's sample and the block guard."""
+
+import asyncio
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import kafka_speed
+import pytest
+from kafka_rig import Rig, WebServer, json_post, until
+
+from memetag.models.job import Job
+from memetag.models.post import Content
+from memetag.samples import draw_meme
+from memetag.stream.model_process import ModelProcess
+from memetag.stream.settings import WorkerSettings
+
+TRACE_ID = "4bf92f3577b34da6a3ce929d0e0e4736"
+TRACE = {"traceparent": f"00-{TRACE_ID}-00f067aa0ba902b7-01".encode(), "tracestate": b"a=1"}
+
+
+@pytest.fixture(scope="module")
+def web():
+    def flaky(request):
+        request.reply(200, b"harm") if len(request.server.paths) > 1 else request.reply(503)
+
+    with WebServer(flaky) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def rig(stack, stand_in, web):
+    small = {"dead_letters": {"max.message.bytes": "10000"}}
+    with Rig(stack, environment=stand_in, configs=small) as rig:
+        rig.worker(url_hosts=web.host, block_threshold=0.8, max_block_rate=0.003, log_level="debug")
+        yield rig
+
+
+def headers_in(rig, role, verdict):
+    (record,) = (r for r in rig.all_records(role) if r.key() == verdict["id"].encode())
+    return dict(record.headers() or ())
+
+
+def test_the_trace_follows_a_post_through_a_retry(rig, web):
+    verdict = rig.judge(json_post(image_url=f"http://{web.host}/"), headers=TRACE | {"own": b"x"})
+    assert headers_in(rig, "retries", verdict).items() >= TRACE.items()
+    assert headers_in(rig, "verdicts", verdict) == headers_in(rig, "flagged", verdict) == TRACE
+
+
+@pytest.mark.parametrize("padding", [0, 20_000])
+def test_the_trace_is_in_a_dead_letter_and_its_line_of_the_log(rig, padding):
+    verdict = rig.judge(b"corrupt" + bytes(padding), headers=TRACE)
+    assert headers_in(rig, "dead_letters", verdict).items() >= TRACE.items()
+    lines = [json.loads(line) for line in rig.workers[0].log.splitlines()]
+    line = next(line for line in lines if line.items() >= verdict["source"].items())
+    assert (line["level"], line["trace_id"]) == ("warning", TRACE_ID)
+    assert "corrupt_image" in line["message"]
+
+
+def test_a_malformed_trace_is_dropped(rig):
+    verdict = rig.judge(
+        b"private", headers={"traceparent": b'"}\n\x1b[2Jprivate', "tracestate": b"a"}
+    )
+    assert headers_in(rig, "verdicts", verdict) == {}
+    assert "private" not in rig.workers[0].log
+
+
+def test_the_gates_misses_are_counted_once_for_each_image(rig):
+    for image in (b"gated", b"gated harm", b"gated harm"):
+        assert rig.judge(image)["decision"] == "allow"
+    for result in ("miss", "harmless"):
+        assert rig.workers[0].metric("memetag_gate_samples_total", result=result) == 1
+
+
+def test_past_the_rate_the_models_blocks_are_reviews_and_the_banks_stand(rig):
+    (worker,) = rig.workers
+    verdicts = [rig.judge(f"harm {n}".encode()) for n in range(5)]
+    assert (verdicts[0]["decision"], verdicts[-1]["decision"]) == ("block", "review")
+    assert verdicts[-1]["reasons"] == ["harmful", "block_rate"]
+    held = sum(verdict["decision"] == "review" for verdict in verdicts)
+    assert worker.metric("memetag_blocks_held_total") == held
+    assert worker.metric("memetag_block_guard_active") == 1
+
+    rig.feedback(sha256=verdicts[-1]["sha256"], decision="block")
+    until(lambda: rig.judge(b"harm 4")["decision"] == "block")
+
+
+def test_a_post_does_not_wait_for_one_that_came_with_it(rig, tmp_path):
+    rig.post("slow", json_post(b"x", overlay_text=f"await {tmp_path}/go"), partition=0)
+    rig.post("quick", b"quick", partition=0)
+    rig.wait("quick", seconds=50)
+    assert "slow" not in rig.verdicts()
+    (tmp_path / "go").touch()
+    assert rig.wait("slow")[0]["decision"] == "allow"
+
+
+def test_the_examples(stack, stand_in, tmp_path):
+    def run(name, *arguments):
+        script = Path(__file__).parents[2] / "examples" / name
+        command = [sys.executable, script, "--brokers", stack.kafka.address, *arguments]
+        return subprocess.run(command, capture_output=True, text=True, check=True, timeout=240)
+
+    (tmp_path / "a.png").write_bytes(b"fine")
+    (tmp_path / "b.png").write_bytes(b"harm".ljust(2_000_000))
+    with Rig(stack, environment=stand_in) as rig:
+        # Also as a worker runs that has no access to the bank's two topics.
+        rig.worker(use_bank=False, bank_topic=f"{rig.group}.unused")
+        run("produce.py", "--topic", rig.topics["posts"], *tmp_path.iterdir())
+        acted = run("consume.py", "--topic", rig.topics["verdicts"], "--limit=2").stdout
+        assert sorted(acted.splitlines()) == ["'a.png': publish", "'b.png': ask a moderator"]
+        assert f"{rig.group}.unused" not in rig.admin.list_topics(timeout=30).topics
+
+
+def test_the_speed_benchmark_sees_the_time_that_a_post_takes(stack, stand_in, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", stand_in["PYTHONPATH"])
+    speed = kafka_speed.measure(stack, [f"sleep 0.1 {n}".encode() for n in range(5)], "alone")
+    assert speed.p99_ms >= speed.p50_ms >= 100
+    assert 0 < speed.images_per_s <= 10
+    assert speed.peak_mb > 0
+
+
+@pytest.mark.gpu
+def test_the_model_process_reports_the_cards_memory():
+    if not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a CUDA card")
+
+    async def measure():
+        settings = WorkerSettings(device="cuda")
+        process = await ModelProcess.start(settings)
+        try:
+            await process.load(settings, Job(content=Content(image=draw_meme("on a card"))))
+            return await process.card_memory()
+        finally:
+            await process.kill()
+
+    used, total = asyncio.run(measure())
+    assert 100e6 < used < total
