@@ -12,8 +12,7 @@ from memetag.cli.main import application
 from memetag.local.programs import KAFKA_VERSION
 from memetag.models.settings import ENV_PREFIX
 from memetag.stream.settings import WorkerSettings
-
-CLOSING_SECONDS = 30  # what a worker may take after its drain
+from memetag.stream.worker import _CLOSING_SECONDS
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +87,7 @@ def test_compose(compose, deploy, stages, files):
     assert ("devices" in str(worker["deploy"])) == (worker["image"] == "memetag:cuda")
     assert str(settings.registry) in [volume["target"] for volume in worker["volumes"]]
     minutes, seconds = re.fullmatch(r"(?:(\d+)m)?(\d+)s", worker["stop_grace_period"]).groups(0)
-    assert 60 * int(minutes) + int(seconds) > settings.drain_timeout + CLOSING_SECONDS
+    assert 60 * int(minutes) + int(seconds) > settings.drain_timeout + _CLOSING_SECONDS
     (job,) = yaml.safe_load((deploy / "prometheus/prometheus.yml").read_text())["scrape_configs"]
     (lookup,) = job["dns_sd_configs"]
     assert (lookup["names"], lookup["port"]) == (["worker"], settings.metrics_port)
@@ -110,7 +109,7 @@ def test_kubernetes(kubectl, deploy, stages, overlay, device):
     settings = settings_of(variables_of(stages[device]) | variables)
     assert worker["image"] == f"memetag:{device}"
     assert ("nvidia.com/gpu" in worker["resources"]["limits"]) == (device == "cuda")
-    assert pod["terminationGracePeriodSeconds"] > settings.drain_timeout + CLOSING_SECONDS
+    assert pod["terminationGracePeriodSeconds"] > settings.drain_timeout + _CLOSING_SECONDS
     assert f"USER {pod['securityContext']['runAsUser']}:" in stages[device]
     assert str(settings.registry) in [mount["mountPath"] for mount in worker["volumeMounts"]]
 
