@@ -84,4 +84,5 @@ class PdqIndex:
         starts = self._starts[buckets]
         sizes = self._starts[buckets + 1] - starts
         ends = np.cumsum(sizes)
-        return self._slots.take(np.arange(ends[-1]) + np.repeat(starts - (ends - sizes), sizes))
+        places: NDArray[np.int64] = np.arange(ends[-1]) + np.repeat(starts - (ends - sizes), sizes)
+        return self._slots[places]

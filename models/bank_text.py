@@ -6,11 +6,12 @@ Two readings are the same only if each difference is of a kind that OCR makes an
 
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Literal, NamedTuple
 from unicodedata import category, normalize
 
 from rapidfuzz import fuzz, process
-from rapidfuzz.distance import Levenshtein
+from rapidfuzz.distance import LCSseq, Levenshtein
 
 Agreement = Literal["same", "unsure", "different"]
 
@@ -41,12 +42,17 @@ def agreement(first: str, second: str) -> Agreement:
     ours, theirs = _letters(first), _letters(second)
     if ours and ours == theirs:
         return "same"
-    if not (ours and theirs) or not fuzz.partial_ratio(
-        ours[:_RELATED_WITHIN], theirs[:_RELATED_WITHIN], score_cutoff=_RELATED
-    ):
+    if not _related(ours[:_RELATED_WITHIN], theirs[:_RELATED_WITHIN]):
         return "different"
     same = _only_noise(_reading(_caption(first, second)), _reading(_caption(second, first)))
     return "same" if same else "unsure"
+
+
+def _related(a: str, b: str) -> bool:
+    # The first test follows from the second, and is ten times as fast.
+    if not (a and b) or LCSseq.similarity(a, b) < min(len(a), len(b)) * _RELATED / (200 - _RELATED):
+        return False
+    return fuzz.partial_ratio(a, b) >= _RELATED
 
 
 def _letter(character: str) -> str | None:
@@ -57,6 +63,7 @@ def _letter(character: str) -> str | None:
 _ASCII = {code: _letter(chr(code)) for code in range(128)}
 
 
+@lru_cache(maxsize=8192)  # a popular template's captions are compared with post after post
 def _letters(text: str) -> str:
     if text.isascii():
         return text.lower().translate(_ASCII)

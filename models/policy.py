@@ -76,7 +76,7 @@ def _read(file: Path) -> Policy:
                 raise SetupError(f"{file}: [{heading}] takes review and block, not {key!r}.")
             if type(value) not in (int, float) or not 0 <= value <= 1:
                 raise SetupError(
-                    f"{file}: {key} in [{heading}] is {value!r}: write a number from 0 to 1."
+                    f"{file}: {key} in [{heading}] is {value!r}: write a bare number from 0 to 1."
                 )
             if score in limits[key.lower()]:
                 raise SetupError(f"{file}: {key} is set twice for {score}: keep one.")

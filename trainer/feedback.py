@@ -74,7 +74,7 @@ def with_feedback(
             f"None of the feedback's {len(gone)} images is in it, or was found by its sha256: "
             "give their folder as --images."
         )
-    log.info("The feedback decides on %d images, of which %d are gone.", len(latest), len(gone))
+    log.info("Images in the feedback: %d found, %d gone.", len(latest) - len(gone), len(gone))
     return examples, problems + gone
 
 

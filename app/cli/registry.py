@@ -70,7 +70,7 @@ def add(
 @with_settings
 def shadow(
     settings: RegistrySettings,
-    bundle: Annotated[str | None, typer.Argument(metavar="[BUNDLE]", help=_BUNDLE)] = None,
+    bundle: Annotated[str | None, typer.Argument(metavar="BUNDLE", help=_BUNDLE)] = None,
     off: Annotated[bool, typer.Option("--off", help="Stop shadowing.")] = False,
 ) -> None:
     """Have the workers score live posts with a candidate too, with no effect on decisions."""
@@ -91,7 +91,7 @@ def promote(
     runtime: RuntimeSettings,
     data: Annotated[
         list[Path] | None,
-        typer.Argument(metavar="[DATA]...", help="The evaluation set, as for `memetag eval`."),
+        typer.Argument(metavar="DATA", help="The evaluation set, as for `memetag eval`."),
     ] = None,
     split: Split = SplitChoice.test,
     images: Images = None,

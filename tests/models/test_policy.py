@@ -26,7 +26,7 @@ def test_the_file_comes_before_the_flags_and_they_before_the_bundle(tmp_path):
         ("[harmfull]\nreview = 0.5", r"'harmfull'.*\[harmful\] and \[hate_speech\]"),
         ("review = 0.5", "'review' is not a score"),
         ("[harmful]\nblok = 0.5", "not 'blok'"),
-        ("[harmful]\nblock = 90", "is 90: write a number from 0 to 1"),
+        ("[harmful]\nblock = 90", "is 90: write a bare number from 0 to 1"),
         ("[harmful]\nblock = false", "is False"),
         ("[harmful]\nblock = nan", "is nan"),
         ("[harmful]\nblock = 0,9", "not TOML.*line 2"),
