@@ -26,9 +26,12 @@ def scan(
     if not total:
         raise SetupError("There are no images in the folders given: check the path.")
 
+    import torch
+
     from memetag.models.pipeline import Pipeline
     from memetag.moderator import Moderator
 
+    torch.set_num_threads(1)  # each core has a post of its own
     moderator = Moderator(Pipeline.load(settings))
     failed = False
     with progress("Judging", total) as advance, VerdictWriter(format) as writer:

@@ -5,10 +5,12 @@ from dataclasses import replace
 from threading import Event
 
 import numpy as np
+import open_clip
 import pytest
 import torch
 from pictures import CAPTION, card, encode, scene, write_on
 from PIL import Image
+from safetensors.torch import save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from memetag.models.batched import BatchedNetwork
@@ -32,14 +34,29 @@ def batched(request, runtime):
 
 def test_ocr_reads_the_same_in_torch(batched):
     ocr = Ocr(OcrNetworks.load(batched))
-    cards = [np.asarray(card().rotate(degrees)) for degrees in (0, 180, 0)]
-    with ThreadPoolExecutor(3) as pool:
+    cards = [np.asarray(card().rotate(degrees)) for degrees in (0, 180, 0, 0, 0)]
+    with ThreadPoolExecutor(2) as pool:
         texts = list(pool.map(lambda p: ocr.read(p, Budget(), LastFrame(), Stopwatch()), cards))
-    assert texts == [CAPTION] * 3
+    assert texts == [CAPTION] * 5
 
 
-def test_encoder_agrees_in_torch(batched, encoder):
-    exact = Encoder.load("ViT-B-32-quickgelu/openai", batched)
+def test_an_encoder_gives_open_clips_vectors_again_and_again(batched, tmp_path):
+    """On random weights, so that it needs no network. On a card, later calls are graphs."""
+    torch.manual_seed(0)
+    clip = open_clip.create_model("ViT-S-32-alt").eval().requires_grad_(False)
+    save_file(clip.state_dict(), tmp_path / "clip.safetensors")
+    encoder = Encoder.load(f"ViT-S-32-alt/{tmp_path / 'clip.safetensors'}", batched)
+    preprocess = open_clip.image_transform(224, is_train=False)
+    for seed in range(5):
+        image, text = scene((224, 224), seed), f"picture number {seed}"
+        picture = clip.encode_image(preprocess(image)[None], normalize=True)[0]
+        words = clip.encode_text(open_clip.get_tokenizer("ViT-S-32-alt")(text), normalize=True)[0]
+        assert np.abs(encoder.image(np.asarray(image)) - picture.numpy()).max() < 0.005
+        assert np.abs(encoder.text(text)[0] - words.numpy()).max() < 0.005
+
+
+def test_the_default_encoder_agrees_in_torch(runtime, encoder):
+    exact = Encoder.load("ViT-B-32-quickgelu/openai", replace(runtime, batched=True))
     picture = np.asarray(card())
     assert exact.image(picture) @ encoder.image(picture) > 0.97
     assert (exact.text(CAPTION * 12) * encoder.text(CAPTION * 12)).sum(axis=1).min() > 0.99

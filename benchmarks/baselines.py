@@ -1,0 +1,71 @@
+"""The pipelines that memetag is compared with: RapidOCR, then fp32 open_clip in batches of 32.
+
+They stop at the embeddings, and so do less than memetag does.
+"""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+
+import onnxruntime
+import open_clip
+import torch
+from PIL import Image
+from rapidocr import RapidOCR
+
+from memetag.models.stopwatch import Stopwatch
+
+SETTINGS = {
+    "stock": {},
+    "hand-tuned": {
+        "Global.use_cls": False,
+        "Det.limit_type": "max",
+        "Det.limit_side_len": 512,
+        "Rec.rec_batch_num": 1,
+        "EngineConfig.onnxruntime.enable_cpu_mem_arena": True,
+    },
+}
+
+
+def rapid_ocr(name: str, device: str = "cpu") -> RapidOCR:
+    return RapidOCR(
+        params={
+            "Global.log_level": "error",
+            "EngineConfig.onnxruntime.use_cuda": ocr_device(device) == "cuda",
+            **SETTINGS[name],
+        }
+    )
+
+
+def ocr_device(device: str) -> str:
+    """RapidOCR reaches a card only through the onnxruntime-gpu package."""
+    return device if "CUDAExecutionProvider" in onnxruntime.get_available_providers() else "cpu"
+
+
+def words(ocr: RapidOCR, file: Path) -> str:
+    return "\n".join(ocr(str(file)).txts or ())
+
+
+class Baseline:
+    def __init__(self, name: str, encoder: str, device: str) -> None:
+        architecture, _, weights = encoder.partition("/")
+        self.watch = Stopwatch()
+        self._ocr = rapid_ocr(name, device)
+        self._device = device
+        clip, _, self._preprocess = open_clip.create_model_and_transforms(architecture, weights)
+        self._clip = clip.eval().to(device)
+        self._tokenize = open_clip.get_tokenizer(architecture)
+
+    @torch.inference_mode()
+    def stream(self, files: Iterable[Path]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        files = iter(files)
+        while batch := list(islice(files, 32)):
+            with self.watch.stage("ocr"):
+                texts = [words(self._ocr, file) for file in batch]
+            with self.watch.stage("decode"):
+                pixels = torch.stack([self._preprocess(Image.open(file)) for file in batch])
+            with self.watch.stage("encode_image"):
+                image = self._clip.encode_image(pixels.to(self._device)).cpu()
+            with self.watch.stage("encode_text"):
+                text = self._clip.encode_text(self._tokenize(texts).to(self._device)).cpu()
+            yield from zip(image, text, strict=True)

@@ -1,0 +1,126 @@
+"""The GPU's tests and figures, in one command that needs no network and no data.
+
+    python benchmarks/gpu.py [--device cpu] [--count N] [--memes FOLDER]
+
+CLIP has random weights here, which are as fast as real ones, and every image passes the gate.
+With `--device cpu`, the same batched code runs on the CPU, as a check of this script.
+"""
+
+import argparse
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import open_clip
+import torch
+from baselines import Baseline, ocr_device
+from safetensors.torch import save_file
+
+from memetag import Moderator
+from memetag.models.batched import BatchedNetwork
+from memetag.models.bundle import Bundle
+from memetag.models.files import find_images
+from memetag.models.pipeline import Pipeline
+from memetag.models.policy import Policy
+from memetag.models.runtime import Runtime
+from memetag.models.settings import RuntimeSettings
+from memetag.models.towers import ImageTower
+from memetag.samples import draw_meme
+
+ROOT = Path(__file__).parent.parent
+
+
+def large_encoder_rate(runtime: Runtime, count: int) -> float:
+    """From pixels on the host to vectors on the host."""
+    tower = ImageTower(open_clip.create_model("ViT-L-14-quickgelu")).eval()
+    network = BatchedNetwork(tower.to(runtime.device, runtime.dtype), runtime.device, 256)
+    batch = list(np.random.default_rng(0).integers(0, 256, (min(count, 256), 224, 224, 3), "u1"))
+    rounds = max(1, count // 256)
+    network(batch)
+    start = time.perf_counter()
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(network, [batch] * rounds))
+    return rounds * len(batch) / (time.perf_counter() - start)
+
+
+def bundle_on_random_weights(scratch: Path) -> Bundle:
+    bundle = Bundle.open()
+    manifest = bundle.manifest
+    architecture = manifest.memetag.encoder.partition("/")[0]
+    save_file(open_clip.create_model(architecture).state_dict(), scratch / "clip.safetensors")
+    encoder = {"encoder": f"{architecture}/{scratch / 'clip.safetensors'}"}
+    parts = {
+        "gate": manifest.gate.model_copy(update=encoder | {"threshold": 0}),
+        "memetag": manifest.memetag.model_copy(update=encoder),
+    }
+    return replace(bundle, manifest=manifest.model_copy(update=parts))
+
+
+def drawn_memes(scratch: Path, count: int) -> list[Path]:
+    words = (ROOT / "trainer" / "vocabulary.txt").read_text().split()
+    rng = random.Random(0)
+    files = [scratch / f"{n}.jpg" for n in range(count)]
+    for n, file in enumerate(files):
+        top, bottom = (" ".join(rng.sample(words, rng.randint(3, 8))) for _ in range(2))
+        file.write_bytes(draw_meme(top, bottom, seed=n))
+    return files
+
+
+class TimedPipeline(Pipeline):
+    seconds: Counter
+
+    def assess(self, jobs):
+        outcomes = super().assess(jobs)
+        for outcome in outcomes:
+            self.seconds.update(outcome.seconds)
+        return outcomes
+
+
+def rate(pipeline, files: list[Path], stages: dict[str, float]) -> str:
+    """The first quarter of the files warms it up."""
+    first = max(1, len(files) // 4)
+    list(pipeline.stream(files[:first]))
+    stages.clear()
+    start = time.perf_counter()
+    count = sum(1 for _ in pipeline.stream(files[first:]))
+    seconds = time.perf_counter() - start
+    shares = ", ".join(f"{name} {t / sum(stages.values()):.0%}" for name, t in stages.items())
+    return f"{count / seconds:.1f} memes/s ({shares})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--count", type=int, default=4000, help="Images for each figure.")
+    parser.add_argument("--memes", type=Path, help="A folder of memes, in place of drawn ones.")
+    given = parser.parse_args()
+    runtime = replace(Runtime.choose(RuntimeSettings(device=given.device)), batched=True)
+    tests = [sys.executable, "-m", "pytest", "-q", "tests/models/test_network.py", "-k"]
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    subprocess.run([*tests, given.device], cwd=ROOT, env=offline, check=True)
+
+    print(torch.cuda.get_device_name() if given.device == "cuda" else "No card", runtime)
+    print(f"ViT-L/14's image encoder: {large_encoder_rate(runtime, given.count):.1f} images/s")
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        files = list(find_images([given.memes])) if given.memes else []
+        files = files[: given.count] or drawn_memes(scratch, given.count)
+        bundle = bundle_on_random_weights(scratch)
+        pipeline = TimedPipeline(bundle, runtime, Policy(review={}, block={}))
+        pipeline.seconds = Counter()
+        print("memetag:", rate(Moderator(pipeline), files, pipeline.seconds), flush=True)
+        stock = Baseline("stock", bundle.manifest.memetag.encoder, given.device)
+        name = f"Stock, with its OCR on the {ocr_device(given.device)}:"
+        print(name, rate(stock, files[:200], stock.watch.seconds))
+
+
+if __name__ == "__main__":
+    main()
