@@ -25,7 +25,7 @@ class BatchedNetwork:
     def __init__(self, forward: _Forward, device: str, max_batch: int) -> None:
         self._on_a_card = device == "cuda"
         self._forward = _Replayer(forward) if self._on_a_card else forward
-        self._gatherer = Gatherer(self._split_to_fit, np.shape, max_batch)
+        self._gatherer = Gatherer(self._split_to_fit, lambda x: x.shape, max_batch)
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         return self._gatherer(inputs)

@@ -5,7 +5,7 @@ from functools import cache
 
 import torch
 from torch.nn import functional
-from torchcodec.decoders import decode_jpeg
+from torchcodec.decoders import decode_jpeg  # type: ignore[attr-defined]
 
 from memetag.models.batched import WHOLE_CARD
 from memetag.models.decoding import JpegDecoder, Picture

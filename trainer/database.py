@@ -4,6 +4,7 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
+from typing import Any
 
 from memetag.models.errors import SetupError
 
@@ -27,9 +28,9 @@ class Database:
         except (OSError, sqlite3.Error) as error:
             raise SetupError(f"Cannot open {self.file} ({error}): set --cache-dir.") from error
 
-    def execute(self, statement: str, *values: str | bytes) -> tuple[bytes] | None:
+    def execute(self, statement: str, *values: str | bytes) -> tuple[Any, ...] | None:
         with self.connect() as connection:
-            row: tuple[bytes] | None = connection.execute(statement, values).fetchone()
+            row: tuple[Any, ...] | None = connection.execute(statement, values).fetchone()
             return row
 
     @contextmanager

@@ -60,8 +60,9 @@ class Sampler:
     progress: Progress
 
     @classmethod
-    def load(cls, runtime: Runtime, progress: Progress) -> Self:
-        store = FeatureStore(runtime.cache_dir, Ocr(OcrNetworks.load(runtime)))
+    def load(cls, runtime: Runtime, progress: Progress, *, any_reading: bool = False) -> Self:
+        ocr = Ocr(OcrNetworks.load(runtime))
+        store = FeatureStore(runtime.cache_dir, ocr, any_reading=any_reading)
         return cls(store=store, threads=runtime.threads, progress=progress)
 
     def encode(

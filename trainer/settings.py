@@ -26,9 +26,12 @@ class TrainSettings(RuntimeSettings):
     gate_encoder: str | None = Field(
         default=None, description="The gate's encoder. By default, as for --encoder."
     )
+    reread: bool = Field(
+        default=False, description="Read again the images that another release or device stored."
+    )
     gate: Literal["siamese", "cca"] = Field(default="siamese", description="Which gate to train.")
     gate_recall: float = Field(
-        default=0.99, gt=0, le=1, description="The share of validation memes that the gate passes."
+        default=0.99, gt=0, le=1, description="The share of memes that the gate is to pass."
     )
     epochs: int = Field(default=4, ge=1, description="MemeTAG's passes over the data.")
     margin: float = Field(default=0.1, ge=0, le=1, description="ArcFace's m, in radians.")

@@ -15,14 +15,20 @@ from memetag.trainer.database import Database
 class FeatureStore:
     """Rows are keyed by the OCR's fingerprint; each holds embeddings by the encoder's."""
 
-    def __init__(self, folder: Path, ocr: Ocr) -> None:
+    def __init__(self, folder: Path, ocr: Ocr, *, any_reading: bool = False) -> None:
+        """With `any_reading`, what another release or device has read is not read again."""
+        self._any_reading = any_reading
         self._execute = Database(folder).execute
         self._ocr = ocr
 
     def features(self, content: Content, encoders: Sequence[Encoder]) -> Features:
         """Stored features, with whatever they lack computed and stored. Raises BadPost."""
         key = (content.key, self._ocr.fingerprint)
-        row = self._execute("SELECT value FROM features WHERE content = ? AND ocr = ?", *key)
+        row = self._execute("SELECT value, ocr FROM features WHERE content = ? AND ocr = ?", *key)
+        if not row and self._any_reading:
+            latest = "SELECT value, ocr FROM features WHERE content = ? ORDER BY rowid DESC"
+            if row := self._execute(latest, content.key):
+                key = (content.key, row[1])
         stored = Features.from_bytes(row[0]) if row else None
         watch = Stopwatch()
         features = stored or extract(content, self._ocr, encoders[0], watch)

@@ -55,7 +55,7 @@ def train(
         raise DataError("The data has no harm labels and no non-memes: there is nothing to train.")
 
     runtime = Runtime.choose(settings)
-    sampler = Sampler.load(runtime, progress)
+    sampler = Sampler.load(runtime, progress, any_reading=not settings.reread)
     gate_encoder, meme_encoder = (
         Encoder.load(name, runtime) for name in _encoders(base, settings, has_gate_data, has_memes)
     )

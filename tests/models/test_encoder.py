@@ -1,11 +1,14 @@
 import numpy as np
+import onnx
 import open_clip
 import pytest
 import torch
 from pictures import card
 
+from memetag.models import int8
 from memetag.models.encoder import Encoder
 from memetag.models.errors import SetupError
+from memetag.models.network import CpuNetwork
 from memetag.models.tokens import Windows
 from memetag.models.towers import load_tokenizer
 
@@ -51,3 +54,25 @@ def test_vectors_are_open_clips(encoder):
 def test_an_unknown_encoder_is_named(runtime, name):
     with pytest.raises(SetupError, match="ViT-"):
         Encoder.load(name, runtime)
+
+
+class Outliers(torch.nn.Module):
+    """One token is huge where the MLP narrows, and the answer is read from another."""
+
+    def __init__(self, size):
+        super().__init__()
+        self.up, self.down = torch.nn.Linear(32, 128), torch.nn.Linear(128, 32, bias=False)
+        self.register_buffer("scale", torch.tensor([[size], [1.0]]))
+
+    def forward(self, x):
+        return torch.nn.functional.normalize(self.down(self.up(x).relu() * self.scale)[:, 1])
+
+
+@pytest.mark.parametrize(("size", "in_eight_bits"), [(1, 2), (1000, 1)])
+def test_only_layers_that_bear_it_go_into_eight_bits(tmp_path, size, in_eight_bits):
+    torch.manual_seed(0)
+    network, file = Outliers(size).eval().requires_grad_(False), tmp_path / "model.onnx"
+    int8.convert(network, torch.randn(2, 2, 32).numpy(), None, file)
+    assert [n.op_type for n in onnx.load(file).graph.node].count("MatMulInteger") == in_eight_bits
+    x = torch.randn(1, 2, 32)
+    assert CpuNetwork(file)(list(x.numpy()))[0] @ network(x)[0].numpy() > 0.99
