@@ -5,7 +5,7 @@ The workers share this in a group of their own, so that a decision never waits b
 
 import asyncio
 import logging
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import NoReturn
 
 from aiokafka import AIOKafkaConsumer, errors
@@ -22,6 +22,7 @@ from memetag.stream.records import Record
 from memetag.stream.replica import Replica
 
 _FETCH_RECORDS = 32  # each may hold an image for the models, and the next decision waits for them
+_CLOCK_SKEW = timedelta(minutes=1)
 
 log = logging.getLogger(__name__)
 
@@ -56,9 +57,11 @@ class FeedbackReader:
             log.warning("Refused feedback: %s", problem, extra=logs.about(record))
             return
         now, replica = datetime.now(UTC), self._replica
-        entry = feedback.entry(received=min(record.posted_at or now, now))
+        # The record's own time is the same on each delivery, so it is trusted within reason.
+        sent = record.posted_at or now
+        entry = feedback.entry(received=sent if sent < now + _CLOCK_SKEW else now)
         applied = await replica.write(inherit(entry, replica.decisions.standing(entry.key)))
-        if applied and replica.incomplete(entry.key):
+        if replica.incomplete(entry.key):
             await self._look_at(feedback)
         metrics.FEEDBACK.labels("applied" if applied else "stale").inc()
         outcome = entry.decision if applied else "a later decision stands"

@@ -83,6 +83,8 @@ class Inference:
 
     def use(self, current: Loaded, shadow: Loaded | None) -> None:
         """From the next batch on. Both must be held, and every other bundle is dropped."""
+        if self._blamed and current is not self.current:
+            self._blamed.clear()  # the fault may have been the bundle's
         self.current, self.shadow = current, shadow
         self._process.keep([bundle.name for bundle in (current, shadow) if bundle])
         metrics.name_bundles(current.name, shadow.name if shadow else None)

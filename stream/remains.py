@@ -1,7 +1,7 @@
 """What the topics may still hold of an image that is forgotten. Kafka cannot delete one record."""
 
 from collections.abc import Iterator, Mapping
-from datetime import datetime, timedelta
+from datetime import datetime
 
 from memetag.stream.settings import TopicSettings
 from memetag.stream.topics import Topic
@@ -23,7 +23,7 @@ def remains(
         if topic := topics.get(name):
             yield name, what, _until_deleted(topic, now)
     if bank := topics.get(settings.bank_topic):
-        yield bank.name, "the old entry: its words and PDQ hash", _until_compacted(bank)
+        yield bank.name, "the old entry: its words and PDQ hash", _until_compacted(bank, now)
         yield bank.name, "its sha256, so that old feedback stays void", "for good"
 
 
@@ -35,10 +35,10 @@ def _until_deleted(topic: Topic, now: datetime) -> str:
     return f"until {now + stay:%Y-%m-%d %H:%M} UTC"
 
 
-def _until_compacted(topic: Topic) -> str:
+def _until_compacted(topic: Topic, now: datetime) -> str:
     if not topic.configs:
         return "until it is compacted"
     if (lag := topic.compaction_lag) is None:
         return "with no bound: set cleanup.policy=compact and max.compaction.lag.ms"
     # Only a write closes a segment, and an open one is never compacted.
-    return f"until the bank's first change after {lag / timedelta(hours=1):g} hours"
+    return f"until the bank's first change after {now + lag:%Y-%m-%d %H:%M} UTC"

@@ -102,7 +102,7 @@ class _Worker:
             await replica.caught_up.wait()
             # With an assessor of its own, whose calls no drain cancels.
             feedback = FeedbackReader(replica, Assessor(stored, inference), outbox)
-            tasks.create_task(feedback.run(await _started(_feedback_consumer(settings), resources)))
+            tasks.create_task(_read_feedback(feedback, settings, resources))
         else:
             metrics.BANK_READY.set(1)
             log.warning("With --no-use-bank, moderators' decisions are not applied")
@@ -140,21 +140,33 @@ async def _prepare_topics(settings: WorkerSettings) -> None:
         await kafka.partitions(settings, [settings.posts_topic])
     created = await kafka.create_topics(settings, [settings.posts_topic, *settings.outputs])
     if settings.use_bank:
-        try:
-            created += await kafka.create_topics(
-                settings, [settings.feedback_topic, settings.bank_topic]
-            )
-        except SetupError as error:
-            raise SetupError(
-                f"{error} Grant access to it, or run without moderators' decisions: --no-use-bank."
-            ) from error
+        created += await _prepare_bank(settings)
     for topic in created:
         log.info("Created the topic %s", topic)
     inputs = await kafka.partitions(settings, [settings.posts_topic, settings.retries])
     await commit_start(settings, inputs)
 
 
-def _feedback_consumer(settings: WorkerSettings) -> AIOKafkaConsumer:
+async def _prepare_bank(settings: WorkerSettings) -> list[str]:
+    name = settings.bank_topic
+    try:
+        created = await kafka.create_topics(settings, [settings.feedback_topic, name])
+    except SetupError as error:
+        raise SetupError(
+            f"{error} If it exists, grant access to it. --no-use-bank runs without it."
+        ) from error
+    # A broker that creates topics when they are first named gives them its usual retention.
+    bank = (await kafka.describe_topics(settings, [name])).get(name)
+    if bank and bank.configs and bank.retention is not None:
+        raise SetupError(
+            f"{name} would delete moderators' decisions as they age: set cleanup.policy=compact."
+        )
+    return created
+
+
+async def _read_feedback(
+    reader: FeedbackReader, settings: WorkerSettings, resources: AsyncExitStack
+) -> None:
     consumer = kafka.new_consumer(
         settings,
         group_id=settings.feedback_group,
@@ -164,7 +176,7 @@ def _feedback_consumer(settings: WorkerSettings) -> AIOKafkaConsumer:
         metadata_max_age_ms=_METADATA_MS,
     )
     consumer.subscribe([settings.feedback_topic])
-    return consumer
+    await reader.run(await _started(consumer, resources))  # starting waits to join the group
 
 
 async def _started(client: Client, resources: AsyncExitStack) -> Client:

@@ -200,7 +200,7 @@ def list_dead_letters(
             async for letter in found:
                 trail, at = letter.trail, letter.record.posted_at
                 row = {
-                    "time": at and at.isoformat(timespec="seconds"),
+                    "time": at.isoformat(timespec="seconds") if at else None,
                     "code": trail.code,
                     "source": str(trail.source),
                     "id": trail.id,
@@ -209,7 +209,7 @@ def list_dead_letters(
                 if jsonl:
                     print(json.dumps(row | {"pointer": bool(trail.pointer)}))
                 else:
-                    print(printable("  ".join(map(str, row.values()))))
+                    print(printable("  ".join(cell or "-" for cell in row.values())))
 
     run(settings, show())
 

@@ -152,6 +152,15 @@ def test_the_latest_decision_stands_and_is_what_compaction_would_keep(rig):
     becomes(rig, meme.image, "block")
 
 
+def test_a_producer_whose_clock_is_far_ahead_can_be_overruled(rig):
+    meme, ahead = Meme(), datetime.now(UTC) + timedelta(minutes=30)
+    block = json_post(sha256=meme.sha256, decision="block")
+    rig.producer.produce(rig.topics["feedback"], block, timestamp=int(ahead.timestamp() * 1000))
+    becomes(rig, meme.image, "block")
+    rig.feedback(sha256=meme.sha256, decision="allow")
+    becomes(rig, meme.image, "allow")
+
+
 def test_bad_feedback_is_dead_lettered_and_what_follows_is_applied(rig, memetag):
     meme, bad = Meme(), [b"\xff", None, json_post(sha256="0" * 64, decision="secret")]
     for n, value in enumerate(bad):

@@ -74,6 +74,12 @@ def test_a_wrong_setting_is_one_line(stack, run_memetag, flags, phrase):
     assert_one_line(run_memetag("worker", *local, *flags), phrase)
 
 
+def test_a_bank_topic_that_deletes_by_age_is_one_line(stack, run_memetag):
+    with Rig(stack, configs={"bank": {"cleanup.policy": "compact,delete"}}) as rig:
+        result = run_memetag("worker", "--metrics-port=0", *rig.flags())
+    assert_one_line(result, rig.topics["bank"], "cleanup.policy=compact")
+
+
 def test_a_metrics_port_in_use_is_one_line(stack, run_memetag):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
