@@ -1,5 +1,6 @@
 """`memetag scan`."""
 
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -26,6 +27,8 @@ def scan(
     if not total:
         raise SetupError("There are no images in the folders given: check the path.")
 
+    # What loading makes is there to stay, and searching it for garbage would cost a second.
+    gc.disable()
     import torch
 
     from memetag.models.pipeline import Pipeline
@@ -33,6 +36,8 @@ def scan(
 
     torch.set_num_threads(1)  # each core has a post of its own
     moderator = Moderator(Pipeline.load(settings))
+    gc.freeze()
+    gc.enable()
     failed = False
     with progress("Judging", total) as advance, VerdictWriter(format) as writer:
         for verdict in moderator.stream(find_images(paths)):
