@@ -1,51 +1,65 @@
 """Whether two readings are of the same caption.
 
-One letter can turn a caption round ("can", "can't"), so no share of equal letters is enough.
-Two readings are the same only if each difference is of a kind that OCR makes and writers do not.
+One word can turn a caption round, so no share of equal letters is enough. The readings are aligned
+instead, and each difference is put down either to OCR or to a writer.
 """
 
 import re
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from itertools import accumulate, chain, pairwise
+from typing import Literal
 from unicodedata import category, normalize
 
-from rapidfuzz import fuzz, process
+from rapidfuzz import fuzz
 from rapidfuzz.distance import LCSseq, Levenshtein
 
 Agreement = Literal["same", "unsure", "different"]
+_Lines = list[list[str]]  # of words, as `_letters` gives them
 
-_SAME_SHAPE = str.maketrans("01l58v", "oiisby")
-_LOOK_ALIKE = {frozenset(pair) for pair in ("ef", "ce", "co", "cg", "do", "br", "mn", "it", "ij")}
-_NARROW = "ij"  # and l, which is folded into i
-_LONG_WORD = 6  # in a shorter one, a slip too often spells another word
-_LETTERS_FOR_EACH_SLIP = 25
-# Small print comes and goes with the picture's size, and icons are read as a letter or two.
-_WATERMARK = re.compile(r"\S{1,40}\. ?(com|net|org)$|^@\w+$|^@?[^\W_]+_\w+$|made on imgur$")
-_SHORT_WORD = re.compile(r"no|ok|so|go|do|me|my|us|we|he|it|is|am|be|if|or|up|in|jk|\d\d")
-_SMALL_PRINT_LETTERS = 30
+_SAME_SHAPE = str.maketrans("01l58v", "oiisby", "★⭐●■")
+_LOOK_ALIKE = ("aceo", "cg", "g9", "do", "br", "ef", "mn", "ijt")
+# These two match letters in their common shapes, so "neyer" is "never".
+_SHORT_WORD = re.compile(r"no|ok|so|go|do|me|my|us|we|he|it|is|am|be|if|or|up|in|jk")
+# "tt" is from "can't trust". The last form is not captured, so that "plamt" may be "plant".
+_NEGATION = re.compile(r"(not?|neyer|ntt|^tt|^un|^dis)|[nm]t")
+_WATERMARK = re.compile(
+    r"(\S{1,40}\. ?(com|net|org|\w{2,3}/\w+)|^@\w+|^@?[^\W_]+_\w+|made on imgur)$"
+)
+_STROKES = re.compile(r"[\u3040-\u9fff]")  # textures are often read as Chinese or Japanese
 _SAME_WATERMARK = 70  # percent
+_MOST_WATERMARKS = 4
+
+# All in letters. More tolerance blocks more copies, and more captions that were changed.
+_LONG_WORD = 7  # from here, any letter but the first may be misread
+_LETTERS_FOR_EACH_SLIP = 5
+_ORDINARY_CAPTION = 200  # up to here, every word counts
+_LETTERS_FOR_EACH_GARBLED = 8  # beyond it
+_LONGEST_GARBLED = 24  # more in one place is a sentence of its own
+
 _RELATED = 80  # percent of the shorter text that is found in the longer
 _RELATED_WITHIN = 500  # letters; that search grows faster than the square of the length
 
 
-class _Reading(NamedTuple):
-    letters: str  # OCR drops and adds spaces and punctuation freely, so there are none
-    breaks: frozenset[int]  # where words start and end
-    strays: frozenset[int]  # lone marks at a line's ends, as icons and textures are read
-
-
 def agreement(first: str, second: str) -> Agreement:
     """`unsure` is for a badly read copy and for a slightly changed caption alike."""
-    if first == second:
-        return "same"
     ours, theirs = _letters(first), _letters(second)
-    if ours and ours == theirs:
+    if first == second or (ours and ours == theirs):
         return "same"
     if not _related(ours[:_RELATED_WITHIN], theirs[:_RELATED_WITHIN]):
         return "different"
-    same = _only_noise(_reading(_caption(first, second)), _reading(_caption(second, first)))
-    return "same" if same else "unsure"
+    first, second = sorted((first.lower(), second.lower()))  # so that ties fall the same way
+    a, b = _caption(first, second), _caption(second, first)
+    size = min(len(_joined(a)), len(_joined(b)))
+    if 2 * size < min(len(ours), len(theirs)):  # what looked like a watermark is the message
+        return "unsure"
+    spare = max(0, size - _ORDINARY_CAPTION) // _LETTERS_FOR_EACH_GARBLED
+    for x, y in _edits(a, b):
+        garbled = Levenshtein.distance(x, y, score_cutoff=_LONGEST_GARBLED)
+        spare -= garbled
+        if spare < 0 or garbled > _LONGEST_GARBLED or _negated(x, y):
+            return "unsure"
+    return "same"
 
 
 def _related(a: str, b: str) -> bool:
@@ -65,85 +79,82 @@ _ASCII = {code: _letter(chr(code)) for code in range(128)}
 
 @lru_cache(maxsize=8192)  # a popular template's captions are compared with post after post
 def _letters(text: str) -> str:
+    """OCR drops and adds spaces and punctuation freely, so there are none."""
     if text.isascii():
         return text.lower().translate(_ASCII)
     return "".join(filter(None, map(_letter, normalize("NFKD", text).casefold())))
 
 
-def _caption(text: str, other: str) -> str:
-    """Without its small print, including what is only recognisable in the other reading."""
-    marks = [_letters(m[0]) for line in other.lower().split("\n") if (m := _WATERMARK.search(line))]
-    lines = (_WATERMARK.sub("", line) for line in text.lower().split("\n"))
-    caption = "\n".join(
-        line
-        for line in lines
-        if not _is_icons(line)
-        and not process.extractOne(
-            _letters(line), marks, scorer=fuzz.ratio, score_cutoff=_SAME_WATERMARK
-        )
-    )
-    kept = len(_letters(caption))
-    return caption if len(_letters(text)) - kept <= min(_SMALL_PRINT_LETTERS, kept) else text
+def _joined(lines: _Lines) -> str:
+    return "".join(chain(*lines))
 
 
-def _is_icons(line: str) -> bool:
-    words = re.findall(r"\w+", line)
-    short = all(len(word) <= 2 and not _SHORT_WORD.fullmatch(word) for word in words)
-    return short and line.isascii()
+def _caption(text: str, other: str) -> _Lines:
+    """Without icons and watermarks, including one that is only legible in the other reading."""
+    found = filter(None, map(_WATERMARK.search, other.split("\n")))
+    marks = [_letters(mark[0]) for mark in found][:_MOST_WATERMARKS]
+    if len(latin := _STROKES.sub("", text)) > 0.8 * len(text):
+        text = latin
+    lines = (_WATERMARK.sub("", line).split() for line in text.split("\n"))
+    return [
+        words
+        for words in (list(filter(None, map(_letters, line))) for line in lines)
+        if not all(map(_is_stray, words))
+        and all(fuzz.ratio("".join(words), mark) < _SAME_WATERMARK for mark in marks)
+    ]
 
 
-def _reading(text: str) -> _Reading:
-    letters = ""
-    breaks, strays = {0}, set[int]()
-    latin = sum(map(str.isascii, text)) > 0.8 * len(text)  # in Chinese, one mark is a word
-    for line in text.split("\n"):
-        words = [word for word in map(_letters, line.split()) if word]
-        for position, word in enumerate(words):
-            if latin and len(word) == 1 and word.isalnum() and position in (0, len(words) - 1):
-                strays.add(len(letters))
-            letters += word
-            breaks.add(len(letters))
-    return _Reading(letters, frozenset(breaks), frozenset(strays))
+def _is_stray(word: str) -> bool:
+    return len(word) <= 2 and word.isascii() and not _SHORT_WORD.fullmatch(word)
 
 
-def _only_noise(a: _Reading, b: _Reading) -> bool:
-    differences = list(_differences(a.letters, b.letters))
-    if len(differences) > 1 + min(len(a.letters), len(b.letters)) // _LETTERS_FOR_EACH_SLIP:
+def _edits(a: _Lines, b: _Lines) -> Iterator[tuple[str, str]]:
+    """The words that differ in a way that a writer may have meant."""
+    strays = {word for line in a + b for word in (line[0], line[-1]) if _is_stray(word)}
+    for x, y in _differences(a, b):
+        if not (_misread(x, y) if x and y else x + y in strays):
+            yield x, y
+
+
+def _differences(a: _Lines, b: _Lines) -> Iterator[tuple[str, str]]:
+    """Letters are aligned, as words may be run together, and differences widened to words."""
+    ours, theirs = _joined(a), _joined(b)
+    our_ends, their_ends = (set(accumulate(map(len, chain(*x)), initial=0)) for x in (a, b))
+    cuts = [(0, 0)]
+    for run in Levenshtein.editops(ours, theirs, score_hint=32).as_matching_blocks():
+        for step in range(run.size + 1):
+            ends = (run.a + step in our_ends, run.b + step in their_ends)
+            # Next to a difference, the end of "can" in one reading must not split "can't".
+            if any(ends) if 0 < step < run.size else all(ends):
+                cuts.append((run.a + step, run.b + step))
+    for (i, j), (k, m) in pairwise(cuts):
+        if ours[i:k] != theirs[j:m]:
+            yield ours[i:k], theirs[j:m]
+
+
+def _misread(x: str, y: str) -> bool:
+    """OCR slips on single letters. Two in a row, or one at either end, often make another word."""
+    short, long = sorted((x, y), key=len)
+    if len(short) < 2 or not (x + y).isascii() or _negated(x, y):
         return False
-    return all(_is_slip(a, x, b, y) or _is_slip(b, y, a, x) for x, y in differences)
-
-
-def _differences(a: str, b: str) -> Iterator[tuple[range, range]]:
-    i = j = 0
-    for block in Levenshtein.editops(a, b).as_matching_blocks():
-        if (i, j) != (block.a, block.b):
-            yield range(i, block.a), range(j, block.b)
-        i, j = block.a + block.size, block.b + block.size
-
-
-def _is_slip(a: _Reading, in_a: range, b: _Reading, in_b: range) -> bool:
-    """Whether these letters of `a` are a stray mark, or one that `b` misread or dropped."""
-    if in_a and not in_b and a.strays.issuperset(in_a):
-        return True
-    if len(in_a) != 1 or len(in_b) > 1:
+    if long[1:] == short:  # "she", "amoral"; but a box's edge or a bullet is read as these
+        return long[0] in "i9"
+    slips = Levenshtein.editops(long, short, score_hint=32)
+    in_a_row = any(second.src_pos - first.src_pos < 2 for first, second in pairwise(slips))
+    if in_a_row or len(slips) > max(1, len(short) // _LETTERS_FOR_EACH_SLIP):
         return False
-    at = in_a.start
-    # A space in either reading ends the word.
-    before = min(_since_break(a, at), _since_break(b, in_b.start))
-    after = min(_until_break(a, in_a.stop), _until_break(b, in_b.stop))
-    letter = a.letters[at]
-    if before + len(in_b) + after < _LONG_WORD or not before:
-        return False
-    if in_b:
-        return {letter, b.letters[in_b.start]} in _LOOK_ALIKE
-    if letter == "t":  # it may be that of "can't", with no spaces around it
-        return False
-    return bool(after) and (letter in _NARROW or letter in a.letters[at - 1] + a.letters[at + 1])
+    for slip in slips:
+        at, letter = slip.src_pos, long[slip.src_pos : slip.src_pos + 1]
+        if slip.tag == "replace":
+            alike = any(letter in group and short[slip.dest_pos] in group for group in _LOOK_ALIKE)
+            likely = len(short) > 3 and alike
+        else:
+            doubled = at > 3 and letter == long[at - 1]
+            likely = letter == "i" or 0 < at < len(long) - 1 or doubled
+        if not (likely or (at and len(short) >= _LONG_WORD)):
+            return False
+    return True
 
 
-def _since_break(reading: _Reading, position: int) -> int:
-    return min(position - x for x in reading.breaks if x <= position)
-
-
-def _until_break(reading: _Reading, position: int) -> int:
-    return min(x - position for x in reading.breaks if x >= position)
+def _negated(x: str, y: str) -> bool:
+    return _NEGATION.findall(x) != _NEGATION.findall(y)
