@@ -5,6 +5,7 @@ import logging
 import time
 import zlib
 from collections.abc import Awaitable, Callable, Sequence
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from redis.asyncio import Redis
@@ -74,8 +75,7 @@ class Cache:
     async def scores(self, keys: Sequence[str], bundle: Loaded) -> dict[str, Assessment]:
         names = {key: _scores(key, bundle) for key in keys}
         stored = await self._fetch(list(names.values()))
-        parse = Assessment.model_validate_json
-        return {key: found for key, name in names.items() if (found := _open(name, stored, parse))}
+        return {k: found for k, name in names.items() if (found := _open(name, stored, _parse))}
 
     async def get(self, key: str, bundle: Loaded) -> Assessment | Features | None:
         """The most that is known of a content."""
@@ -88,8 +88,7 @@ class Cache:
         names = [(_scores(*each), _features(*each)) for each in asked]
         stored = await self._fetch([name for pair in names for name in pair])
         return [
-            _open(scores, stored, Assessment.model_validate_json)
-            or _open(features, stored, Features.from_bytes)
+            _open(scores, stored, _parse) or _open(features, stored, Features.from_bytes)
             for scores, features in names
         ]
 
@@ -136,6 +135,11 @@ def _scores(key: str, bundle: Loaded) -> str:
 
 def _features(key: str, bundle: Loaded) -> str:
     return f"memetag:features:{bundle.features_fingerprint}:{key}"
+
+
+@lru_cache(maxsize=1024)  # what is going round is read again and again
+def _parse(value: bytes) -> Assessment:
+    return Assessment.model_validate_json(value)
 
 
 def _checksum(name: str, value: bytes) -> bytes:

@@ -29,7 +29,7 @@ from memetag.stream.settings import WorkerSettings
 
 MAX_OPEN_RECORDS = 1024
 MAX_OPEN_RETRIES = 256  # they wait until they are due, and must leave room for new posts
-_FETCH_RECORDS = 128
+_FETCH_RECORDS = 256
 _COMMIT_SECONDS = 5
 
 log = logging.getLogger(__name__)

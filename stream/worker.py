@@ -2,7 +2,6 @@
 
 import asyncio
 import faulthandler
-import gc
 import logging
 import signal
 from contextlib import AsyncExitStack, aclosing, suppress
@@ -11,7 +10,7 @@ from typing import TypeVar
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 
 from memetag.models.errors import SetupError
-from memetag.stream import cache, kafka, logs, metrics
+from memetag.stream import cache, kafka, logs, memory, metrics
 from memetag.stream.assessor import Assessor
 from memetag.stream.bundles import Bundles
 from memetag.stream.consumer import App, commit_start
@@ -124,7 +123,7 @@ class _Worker:
         tasks.create_task(app.run())
         tasks.create_task(app.reader.deliver())
         tasks.create_task(monitor.watch(app.reader))
-        _calm_the_collector()
+        memory.tune()
 
     async def _stop(self) -> None:
         if self._app:
@@ -189,9 +188,3 @@ async def _started(client: Client, resources: AsyncExitStack) -> Client:
     resources.push_async_callback(close)
     await client.start()
     return client
-
-
-def _calm_the_collector() -> None:
-    """Posts make many objects and few cycles, and what was imported will never be garbage."""
-    gc.freeze()
-    gc.set_threshold(20_000)
