@@ -18,7 +18,7 @@ Agreement = Literal["same", "unsure", "different"]
 _Lines = list[list[str]]  # of words, as `_letters` gives them
 
 _SAME_SHAPE = str.maketrans("01l58v", "oiisby", "★⭐●■")
-_LOOK_ALIKE = ("aceo", "cg", "g9", "do", "br", "ef", "mn", "ijt")
+_LOOK_ALIKE = ("ce", "co", "cg", "g9", "do", "br", "ef", "mn", "ijt")
 # These two match letters in their common shapes, so "neyer" is "never".
 _SHORT_WORD = re.compile(r"no|ok|so|go|do|me|my|us|we|he|it|is|am|be|if|or|up|in|jk")
 # "tt" is from "can't trust". The last form is not captured, so that "plamt" may be "plant".
@@ -149,8 +149,8 @@ def _misread(x: str, y: str) -> bool:
             alike = any(letter in group and short[slip.dest_pos] in group for group in _LOOK_ALIKE)
             likely = len(short) > 3 and alike
         else:
-            doubled = at > 3 and letter == long[at - 1]
-            likely = letter == "i" or 0 < at < len(long) - 1 or doubled
+            # In a short word, any other letter more or less makes a word: "grays", "trains".
+            likely = at > 3 and letter == long[at - 1]
         if not (likely or (at and len(short) >= _LONG_WORD)):
             return False
     return True

@@ -4,14 +4,17 @@ import cv2
 import numpy as np
 
 from memetag.models.assessment import Pdq
-from memetag.models.decoding import Picture
+from memetag.models.decoding import Picture, resize
 
 _CELLS, _FREQUENCIES = 64, 16
+_LONGEST = 2048  # a longer side is shrunk first, to bound the memory; Meta's tools shrink too
 _CENTRES = (np.arange(_CELLS) + 0.5) / _CELLS
 _COSINES = np.cos(np.pi * np.outer(np.arange(1, _FREQUENCIES + 1), _CENTRES))
 
 
 def pdq_of(picture: Picture) -> Pdq:
+    if max(picture.shape) > _LONGEST:
+        picture = resize(picture, min(_LONGEST, picture.shape[1]), min(_LONGEST, picture.shape[0]))
     luma = cv2.cvtColor(picture.astype(np.float32), cv2.COLOR_RGB2GRAY)
     height, width = luma.shape
     window = [-(-side // (2 * _CELLS)) for side in (width, height)]

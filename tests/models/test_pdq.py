@@ -18,7 +18,9 @@ def distance_from_metas(found, image):
     return (int(found.hash, 16) ^ int("".join(map(str, bits)), 2)).bit_count()
 
 
-@pytest.mark.parametrize("size", [(640, 427), (90, 70), (257, 385), (1500, 1100), (300, 2000)])
+@pytest.mark.parametrize(
+    "size", [(640, 427), (90, 70), (257, 385), (1500, 1100), (300, 2000), (500, 5000)]
+)
 @pytest.mark.parametrize("contrast", [1, 0.1])
 def test_hash_and_quality_are_those_of_metas_code(size, contrast):
     for photo in load_sample_images().images:
