@@ -5,7 +5,7 @@ import json
 import logging
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 
 from memetag.models.errors import BadPost, DataError
@@ -82,7 +82,7 @@ def _latest(files: Sequence[Path]) -> tuple[dict[str, Example], dict[str, Spoole
     latest: dict[str, tuple[datetime | None, Example]] = {}
     inline: dict[str, Spooled] = {}
     spool = Spool()
-    problems = []
+    problems, now = [], datetime.now(UTC)
     for file in files:
         good, bad = 0, []
         for where, record in _records(file):
@@ -94,9 +94,10 @@ def _latest(files: Sequence[Path]) -> tuple[dict[str, Example], dict[str, Spoole
             if record.image and key not in inline:
                 inline[key] = spool.keep(record.image)
             held = latest[key][0] if key in latest else None
-            # Without both times, the order of the lines decides.
-            if not (held and record.decided_at and held > record.decided_at):
-                latest[key] = record.decided_at, _example(record, file, where)
+            # Without both times, the order of the lines decides. A time to come is a wrong clock's.
+            when = record.decided_at if record.decided_at and record.decided_at <= now else None
+            if not (held and when and held > when):
+                latest[key] = when, _example(record, file, where)
         if len(bad) > good:
             raise DataError(f"Most rows of {file} cannot be used, such as {bad[0]}.")
         problems += bad

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sklearn.metrics import roc_auc_score
 
-from memetag.models.bundle import Bundle
+from memetag.models.bundle import GATE, MEMETAG, Bundle
 from memetag.models.errors import BundleError, DataError, SetupError
 from memetag.models.pipeline import Pipeline
 from memetag.models.policy import Policy
@@ -89,6 +89,7 @@ def promote(
                 f"The current bundle cannot be compared with: {error} "
                 "To replace it unseen, give --force and no data."
             ) from error
+        _check_covered(current.bundle, candidate.bundle, examples)
         comparisons = compare(
             *(judge_examples(examples, p, progress) for p in (current, candidate))
         )
@@ -100,13 +101,28 @@ def promote(
     return Promotion(candidate=name, comparisons=comparisons, promoted=force or not objected)
 
 
+def _check_covered(current: Bundle, candidate: Bundle, examples: Sequence[Example]) -> None:
+    """Texts say nothing of the parts that look at pictures."""
+    changed = any(current.files[name] != candidate.files[name] for name in (GATE, MEMETAG))
+    labels = {bool(e.harmful) for e in examples if e.image and _is_labelled(e)}
+    if changed and len(labels) < 2:
+        raise DataError(
+            f"{candidate.name} judges pictures differently: "
+            "give an evaluation set with both harmful and harmless images."
+        )
+
+
+def _is_labelled(example: Example) -> bool:
+    """A non-meme with no harm label is harmless, as in `eval`."""
+    return example.harmful is not None or example.meme is False
+
+
 def compare(current: Sequence[Case], candidate: Sequence[Case]) -> list[Comparison]:
     """A row that only one bundle can score, such as a text, counts as harmless to the other."""
-    # A non-meme with no harm label is harmless, as in `eval`.
     labelled = {
         id(case.example): case.example
         for case in (*current, *candidate)
-        if case.example.harmful is not None or case.example.meme is False
+        if _is_labelled(case.example)
     }
     comparisons = []
     for kind, has_image in (("images", True), ("texts", False)):

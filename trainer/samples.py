@@ -1,4 +1,4 @@
-"""Stage one: examples with their images read and encoded, exactly as they are when served."""
+"""Stage one: examples with their images read and encoded, by the code that serves them."""
 
 import io
 from collections.abc import Callable, Sequence

@@ -18,6 +18,7 @@ class FeatureStore:
     def __init__(self, folder: Path, ocr: Ocr, *, any_reading: bool = False) -> None:
         """With `any_reading`, what another release or device has read is not read again."""
         self._any_reading = any_reading
+        self.read_elsewhere: set[str] = set()
         self._execute = Database(folder).execute
         self._ocr = ocr
 
@@ -29,6 +30,7 @@ class FeatureStore:
             latest = "SELECT value, ocr FROM features WHERE content = ? ORDER BY rowid DESC"
             if row := self._execute(latest, content.key):
                 key = (content.key, row[1])
+                self.read_elsewhere.add(content.key)
         stored = Features.from_bytes(row[0]) if row else None
         watch = Stopwatch()
         features = stored or extract(content, self._ocr, encoders[0], watch)

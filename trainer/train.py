@@ -60,6 +60,10 @@ def train(
         Encoder.load(name, runtime) for name in _encoders(base, settings, has_gate_data, has_memes)
     )
     samples = _with_text(sampler.encode("Reading images", images, [gate_encoder]))
+    if reused := len(sampler.store.read_elsewhere):
+        log.info(
+            "%d images keep the text that another release or device read: see --reread.", reused
+        )
     samples = _split(samples, gate_encoder, settings.seed) if samples else []
 
     if has_gate_data:

@@ -3,6 +3,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import safetensors.torch
 from typer.testing import CliRunner
 
 from memetag.cli.main import application
@@ -94,6 +95,15 @@ def test_a_worse_bundle_is_refused_until_forced_and_then_rolled_back(tmp_path, t
     with pytest.raises(BundleError):
         memetag("models", "promote", tmp_path / "broken", "--force", *there)
     assert registry.state().current == shipped.name
+
+
+def test_texts_cannot_vouch_for_a_new_gate(tmp_path, texts):
+    shipped = Bundle.open()
+    weights = safetensors.torch.load(shipped.files[GATE])
+    turned = safetensors.torch.save(weights | {"decision.weight": -weights["decision.weight"]})
+    Bundle.of(shipped.manifest, {**shipped.files, GATE: turned}).save(tmp_path / "new", "")
+    with pytest.raises(DataError, match="harmless images"):
+        memetag("models", "promote", tmp_path / "new", texts, "--registry", tmp_path / "registry")
 
 
 def test_eval_shows_a_policy_in_each_form(tmp_path, texts):
