@@ -1,5 +1,6 @@
 """A torch function as a network, with batches across posts. This is the GPU's path."""
 
+import logging
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -11,11 +12,13 @@ from torch import Tensor
 from memetag.models.gathering import Gatherer
 from memetag.models.network import Array
 
+log = logging.getLogger(__name__)
+
 # While a graph is captured, no other thread may capture one or wait for the whole card.
 WHOLE_CARD = threading.Lock()
 
 _USES_BEFORE_CAPTURE = 2  # cuDNN and cuBLAS set themselves up for a shape as they first run it
-_MOST_GRAPHS = 96
+_MOST_GRAPHS = 256
 _LARGEST_CAPTURED = 10 * 2**20  # bytes of input; beside more work, the launches cost little
 
 _Forward = Callable[[Tensor], Tensor]
@@ -67,23 +70,26 @@ class _Replayer:
     def __call__(self, batch: Tensor) -> Tensor:
         with torch.cuda.stream(self._stream):
             self._uses[batch.shape] += 1
-            if batch.shape not in self._graphs:
-                if not self._worth_a_graph(batch):
-                    return self._forward(batch.cuda(non_blocking=True)).cpu()
+            if self._worth_a_graph(batch):
                 self._capture(batch.cuda())
+            if batch.shape not in self._graphs:
+                return self._forward(batch.cuda(non_blocking=True)).cpu()
             graph, given, found = self._graphs[batch.shape]
             given.copy_(batch, non_blocking=True)
             graph.replay()
             return found.cpu()
 
     def _worth_a_graph(self, batch: Tensor) -> bool:
-        recurs = self._uses[batch.shape] > _USES_BEFORE_CAPTURE
+        """True at most once for a shape."""
+        recurs = self._uses[batch.shape] == _USES_BEFORE_CAPTURE + 1
         return recurs and batch.nbytes <= _LARGEST_CAPTURED and len(self._graphs) < _MOST_GRAPHS
 
     def _capture(self, given: Tensor) -> None:
-        self._forward(given)  # the libraries' handles and workspaces are per thread
         graph = torch.cuda.CUDAGraph()
-        capture = torch.cuda.graph(graph, self._pool, self._stream, "thread_local")
-        with WHOLE_CARD, capture:
-            found = self._forward(given)
-        self._graphs[given.shape] = graph, given, found
+        try:
+            with WHOLE_CARD, torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+                found = self._forward(given)
+        except RuntimeError as error:  # such as an encoder that reads a value back on the way
+            log.warning("Running batches of %s without a CUDA graph: %s", given.shape, error)
+        else:
+            self._graphs[given.shape] = graph, given, found

@@ -15,7 +15,7 @@ from memetag.models.batched import BatchedNetwork
 from memetag.models.decoding import Picture, resize
 from memetag.models.errors import SetupError
 from memetag.models.features import Vectors
-from memetag.models.network import Array, CpuNetwork, Network
+from memetag.models.network import Array, CpuNetwork, EightBits, Network
 from memetag.models.runtime import Runtime, fingerprint
 from memetag.models.tokens import Windows
 
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 _CONVERSION = 1  # raise it when the conversion or the preprocessing changes
 _SENTENCE = "when the meeting that could have been an email runs over"
+_AS_FOR_CLIP: tuple[EightBits, EightBits] = ("all", "most")  # in the image and text towers
 _GPU_BATCH = 256
 _LENGTH_STEP = 16  # texts are padded to a multiple of this, so that a GPU finds equal shapes
 
@@ -32,6 +33,7 @@ class _Shapes(BaseModel):
     context: int
     padding_id: int
     causal: bool
+    eight_bits: tuple[EightBits, EightBits] = _AS_FOR_CLIP
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -76,9 +78,10 @@ class Encoder:
             windows = Windows.load(folder / "tokenizer.json", shapes.context)
             image, text = CpuNetwork(folder / "image.onnx"), CpuNetwork(folder / "text.onnx")
         step = _LENGTH_STEP if runtime.batched else 1
+        unusual = () if shapes.eight_bits == _AS_FOR_CLIP else shapes.eight_bits
         return cls(
             name=name,
-            fingerprint=fingerprint(weights, runtime.device, runtime.batched),
+            fingerprint=fingerprint(weights, runtime.device, runtime.batched, *unusual),
             runtime=runtime,
             _shapes=shapes,
             _windows=windows,
@@ -126,12 +129,18 @@ def _convert(architecture: str, pretrained: str, folder: Path) -> None:
     image, text = load_towers(architecture, pretrained)
     tokenizer, context, padding_id = load_tokenizer(architecture)
     tokenizer.save(str(folder / "tokenizer.json"))
-    shapes = _Shapes(side=image.side, context=context, padding_id=padding_id, causal=text.causal)
-    (folder / "shapes.json").write_text(shapes.model_dump_json())
 
     photos = np.stack([resize(p, image.side, image.side) for p in load_sample_images().images])
-    int8.convert(image, photos, None, folder / "image.onnx")
+    in_image = int8.convert(image, photos, None, folder / "image.onnx")
     ids = Windows(tokenizer, context)(_SENTENCE)[0]
     if not text.causal:
         ids = np.pad(ids, (0, context - len(ids)), constant_values=padding_id)
-    int8.convert(text, ids[None], context if text.causal else None, folder / "text.onnx")
+    in_text = int8.convert(text, ids[None], context if text.causal else None, folder / "text.onnx")
+    shapes = _Shapes(
+        side=image.side,
+        context=context,
+        padding_id=padding_id,
+        causal=text.causal,
+        eight_bits=(in_image, in_text),
+    )
+    (folder / "shapes.json").write_text(shapes.model_dump_json())

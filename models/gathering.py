@@ -1,10 +1,9 @@
-"""Work from many threads, done in batches by whichever of them has its turn."""
+"""Work from many threads, done in batches on one."""
 
 import queue
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Generic, TypeVar
 
 _In = TypeVar("_In")
@@ -21,18 +20,14 @@ class Gatherer(Generic[_In, _Out]):
         self._kind = kind
         self._most = most
         self._waiting: queue.SimpleQueue[tuple[_In, Future[_Out]]] = queue.SimpleQueue()
-        self._turn = threading.Lock()
+        # Always the same one, since cuDNN and cuBLAS keep their plans and workspaces by thread.
+        self._thread = ThreadPoolExecutor(1, "memetag-batches")
 
     def __call__(self, inputs: Sequence[_In]) -> list[_Out]:
-        if not inputs:
-            return []
         futures: list[Future[_Out]] = [Future() for _ in inputs]
         for request in zip(inputs, futures, strict=True):
             self._waiting.put(request)
-        # Inputs pile up while one caller has the device; the next to get it runs them all.
-        with self._turn:
-            if not all(future.done() for future in futures):
-                self._run_waiting()
+        self._thread.submit(self._run_waiting)  # inputs pile up while it is busy
         return [future.result() for future in futures]
 
     def _run_waiting(self) -> None:

@@ -16,12 +16,14 @@ from onnx.helper import make_graph, make_node
 from onnx.numpy_helper import from_array, to_array
 from onnxruntime.quantization import quantize_dynamic
 
-from memetag.models.network import Array, CpuNetwork
+from memetag.models.network import Array, CpuNetwork, EightBits
 
 _FAITHFUL = 0.95  # the cosine between an 8-bit embedding and the exact one
 
 
-def convert(encoder: torch.nn.Module, examples: Array, longest: int | None, file: Path) -> None:
+def convert(
+    encoder: torch.nn.Module, examples: Array, longest: int | None, file: Path
+) -> EightBits:
     """Write an encoder with as many of its products in 8 bits as leave its vectors faithful.
 
     A few tokens can have huge activations in the layers that narrow each block's MLP, and in
@@ -32,11 +34,13 @@ def convert(encoder: torch.nn.Module, examples: Array, longest: int | None, file
     model = export(encoder, inputs[:1], longest)
     widths = products(model)
     not_narrowing = [name for name, (inner, outer) in widths.items() if inner <= 2 * outer]
-    for nodes in (list(widths), not_narrowing):
+    choices: dict[EightBits, list[str]] = {"all": list(widths), "most": not_narrowing}
+    for share, nodes in choices.items():
         quantise(deepcopy(model), nodes, file)
         if (np.stack(CpuNetwork(file)(list(examples))) * exact).sum(axis=1).min() >= _FAITHFUL:
-            return
+            return share
     onnx.save(model, file)
+    return "none"
 
 
 def export(module: torch.nn.Module, example: torch.Tensor, longest: int | None) -> onnx.ModelProto:

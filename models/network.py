@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import onnxruntime
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+EightBits = Literal["all", "most", "none"]  # of a network's matrix products
 
 
 class Network(Protocol):

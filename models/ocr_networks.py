@@ -1,13 +1,16 @@
 """RapidOCR's PP-OCR networks, wrapped to take RGB bytes and to return only what is needed."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import Self
 
+import numpy as np
+
 from memetag.models.batched import BatchedNetwork
-from memetag.models.network import CpuNetwork, Network
+from memetag.models.network import Array, CpuNetwork, Network
 from memetag.models.runtime import Runtime, fingerprint
 
 _FILES = {
@@ -17,6 +20,7 @@ _FILES = {
 }
 _INT8_RECOGNISER = "recogniser-int8.onnx"
 _CONVERSION = 3  # raise it when `_convert` changes
+_GPU_STEP = 128  # pixels
 _GPU_BATCH = {"detector": 32, "recogniser": 64, "classifier": 256}
 
 
@@ -40,7 +44,7 @@ class OcrNetworks:
         return cls(
             **{role: _network(folder, role, runtime) for role in _FILES},
             symbols=["", *characters, " "],
-            width_step=128 if runtime.batched else 16,
+            width_step=_GPU_STEP if runtime.batched else 16,
             fingerprint=fingerprint(name, runtime.device, runtime.batched),
         )
 
@@ -51,11 +55,22 @@ def _network(folder: Path, role: str, runtime: Runtime) -> Network:
         return CpuNetwork(folder / _INT8_RECOGNISER if role == "recogniser" else file)
     from memetag.models.onnx_in_torch import TorchGraph
 
-    return BatchedNetwork(TorchGraph(file, runtime.device), runtime.device, _GPU_BATCH[role])
+    network = BatchedNetwork(TorchGraph(file, runtime.device), runtime.device, _GPU_BATCH[role])
+    return _in_few_shapes(network) if role == "detector" else network
+
+
+def _in_few_shapes(detector: Network) -> Network:
+    """Only pictures of one shape can share a batch."""
+
+    def detect(inputs: Sequence[Array]) -> list[Array]:
+        pads = ([(0, -side % _GPU_STEP) for side in x.shape[:2]] + [(0, 0)] for x in inputs)
+        chances = detector([np.pad(x, pad) for x, pad in zip(inputs, pads, strict=True)])
+        return [y[:, : x.shape[0], : x.shape[1]] for x, y in zip(inputs, chances, strict=True)]
+
+    return detect
 
 
 def _convert(folder: Path) -> None:
-    import numpy as np
     import onnx
     from onnx.helper import make_node, make_tensor_value_info
     from onnx.numpy_helper import from_array
