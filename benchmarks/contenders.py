@@ -37,9 +37,9 @@ def command_seconds(*arguments: object) -> float:
 
 
 def _scan(files: list[Path], warm_up: list[Path], device: str, model: Path) -> Result:
-    """The whole command, less the quickest of three on an image that costs nothing."""
+    """The whole command, less the median of three on an image that costs nothing."""
     scan = ["scan", "--device", device, "--model", model, "--format", "jsonl"]
-    start_up = min(command_seconds(*scan, warm_up[-1]) for _ in range(3))
+    start_up = np.median([command_seconds(*scan, warm_up[-1]) for _ in range(3)])
     seconds = command_seconds(*scan, *files) - start_up
     kilobytes = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
     return Result(images_per_s=len(files) / seconds, peak_mb=kilobytes * 1024 // 10**6)

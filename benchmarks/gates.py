@@ -22,7 +22,8 @@ from memetag.trainer.settings import DEFAULT_ENCODER, TrainSettings
 
 folder, left_out = Path(sys.argv[1]), sys.argv[2] if sys.argv[2:] else "posters"
 runtime = Runtime.choose(TrainSettings())
-sampler, encoder = Sampler.load(runtime, progress), Encoder.load(DEFAULT_ENCODER, runtime)
+sampler = Sampler.load(runtime, progress, any_reading=True)  # as `memetag train` does
+encoder = Encoder.load(DEFAULT_ENCODER, runtime)
 samples = sampler.encode("Reading images", read_datasets([folder]), [encoder])
 samples = [s for s in samples if s.features.frames]
 test = [s for s in samples if s.example.split == "test"]

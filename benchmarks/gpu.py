@@ -7,6 +7,7 @@ With `--device cpu`, the same batched code runs on the CPU, as a check of this s
 """
 
 import argparse
+import io
 import os
 import random
 import subprocess
@@ -22,6 +23,7 @@ import numpy as np
 import open_clip
 import torch
 from baselines import Baseline, ocr_device
+from PIL import Image
 from safetensors.torch import save_file
 
 from memetag import Moderator
@@ -70,7 +72,8 @@ def drawn_memes(scratch: Path, count: int) -> list[Path]:
     files = [scratch / f"{n}.jpg" for n in range(count)]
     for n, file in enumerate(files):
         top, bottom = (" ".join(rng.sample(words, rng.randint(3, 8))) for _ in range(2))
-        file.write_bytes(draw_meme(top, bottom, seed=n))
+        meme = Image.open(io.BytesIO(draw_meme(top, bottom, seed=n)))
+        meme.resize((rng.randint(400, 900), rng.randint(400, 900))).save(file, quality=85)
     return files
 
 
@@ -85,7 +88,7 @@ class TimedPipeline(Pipeline):
 
 
 def rate(pipeline, files: list[Path], stages: dict[str, float]) -> str:
-    """The first quarter of the files warms it up."""
+    """The first quarter of the files warms it up. A stage's share includes the wait for it."""
     first = max(1, len(files) // 4)
     list(pipeline.stream(files[:first]))
     stages.clear()

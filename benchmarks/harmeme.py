@@ -1,11 +1,12 @@
 """The MemeTAG paper's experiment on HarMeme, with its ablation and some baselines.
 
-    python benchmarks/harmeme.py HARMEME_FOLDER [val]
+    python benchmarks/harmeme.py HARMEME_FOLDER [--encoder NAME] [--brief]
 
-Settings come from the trainer's variables, such as MEMETAG_ENCODER. There is no gate. An image in
-which OCR finds no text counts as found harmless. `val` measures on the validation split instead.
+Other settings come from the trainer's variables, such as MEMETAG_KEYWORDS. There is no gate. An
+image in which OCR finds no text counts as found harmless.
 """
 
+import argparse
 import sys
 from pathlib import Path
 
@@ -26,11 +27,17 @@ from memetag.trainer.samples import Sampler
 from memetag.trainer.settings import DEFAULT_ENCODER, TrainSettings
 from memetag.trainer.splits import leaks, near_copies
 
-folder, split = Path(sys.argv[1]), sys.argv[2] if sys.argv[2:] else "test"
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("folder", type=Path)
+parser.add_argument("--encoder", default=DEFAULT_ENCODER)
+parser.add_argument("--split", choices=["test", "val"], default="test")
+parser.add_argument("--brief", action="store_true", help="Leave out the ablation and baselines.")
+given = parser.parse_args()
+folder, split = given.folder, given.split
 settings = TrainSettings()
 runtime = Runtime.choose(settings)
 sampler = Sampler.load(runtime, progress)
-encoder = Encoder.load(settings.encoder or DEFAULT_ENCODER, runtime)
+encoder = Encoder.load(given.encoder, runtime)
 everything = sampler.encode("Reading images", read_datasets([folder]), [encoder])
 samples = [s for s in everything if s.features.frames]
 train, val = split_memes(samples)
@@ -56,13 +63,14 @@ def show(name, runs, without=()):
 
 keywords = keywords_for(train, encoder, settings, sampler)
 true_keywords = keywords_for(test, encoder, settings, sampler).rows
-tag_precision = []
+tag_precision, validation_aurocs = [], []
 
 
 def memetag(**changes):
     fitted = fit_memetag(
         train, val, keywords, encoder, settings.model_copy(update=changes), progress
     )
+    validation_aurocs.append(fitted.part.validation["auroc"])
     network = load_memetag(fitted.part, fitted.files[MEMETAG]).requires_grad_(False)
     margins, _, tag = network.worst_windows(embeddings)
     if fitted.part.tags:
@@ -84,16 +92,19 @@ def probe(tower):
     return best.predict_proba(gate_inputs(embeddings)[tower])[:, 1]
 
 
-print("| | AUROC | Accuracy | Macro-F1 |\n|---|---|---|---|")
 runs = [memetag(seed=seed) for seed in range(5)]
-show("MemeTAG, 5 seeds", runs)
-show(f"The same, without the {len(leaked)} images that have a near-copy in training", runs, leaked)
-show("MemeTAG with λ = 0, 5 seeds", [memetag(seed=seed, reconstruction=0) for seed in range(5)])
-show("Linear probe, image only", [probe(0)])
-show("Linear probe, text only", [probe(1)])
-show('The text contains "trump"', [[float("trump" in s.features.text.lower()) for s in test]])
+print(f"{encoder.name}: validation AUROC {np.mean(validation_aurocs):.3f}")
 print(
     "Precision of five tags: {:.3f}; of the five commonest: {:.3f}".format(
         *np.mean(tag_precision, 0)
     )
 )
+print("| | AUROC | Accuracy | Macro-F1 |\n|---|---|---|---|")
+show("MemeTAG, 5 seeds", runs)
+if given.brief:
+    sys.exit()
+show(f"The same, without the {len(leaked)} images that have a near-copy in training", runs, leaked)
+show("MemeTAG with λ = 0, 5 seeds", [memetag(seed=seed, reconstruction=0) for seed in range(5)])
+show("Linear probe, image only", [probe(0)])
+show("Linear probe, text only", [probe(1)])
+show('The text contains "trump"', [[float("trump" in s.features.text.lower()) for s in test]])

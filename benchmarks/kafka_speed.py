@@ -59,15 +59,19 @@ def measure(
     mode: Literal["backlog", "paced", "alone"] = "backlog",
     *,
     rate: float | None = None,
+    at_random: bool = False,
     **settings: Any,
 ) -> Speed:
     """Post each file once: all at once, `rate` a second, or each when the last is answered.
 
-    Latency runs from the producer's call until the verdict has been read. Redis is flushed.
+    `at_random` makes paced posts a Poisson stream. Redis is flushed.
+    Latency runs from the producer's call until the verdict has been read.
     """
     if (mode == "paced") != (rate is not None):
         raise ValueError("Give a rate with the mode paced, and only then.")
     images = {str(n): _read(file) for n, file in enumerate(files)}
+    evenly = np.ones(len(images))
+    gaps = np.random.default_rng(0).exponential(evenly) if at_random else evenly
     with redis.Redis.from_url(servers.redis.url) as cache:
         cache.flushall()
     with Rig(servers, partitions=6) as rig, ThreadPoolExecutor() as threads:
@@ -81,7 +85,9 @@ def measure(
             reading = None if mode == "alone" else threads.submit(rig.arrivals, len(images))
             for n, (id, image) in enumerate(images.items()):
                 if rate:
-                    time.sleep(max(0, started + n / rate - time.monotonic()))
+                    time.sleep(
+                        max(0, started + gaps[:n].sum() / gaps.mean() / rate - time.monotonic())
+                    )
                 sent[id] = time.monotonic()
                 rig.post(id, image)
                 if not reading:

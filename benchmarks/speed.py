@@ -46,9 +46,11 @@ def side_by_side(name, files, warm_up, servers, device) -> None:
 def worker(memes, servers, device) -> None:
     peak = kafka_speed.measure(servers, memes[: len(memes) // 3], device=device).images_per_s
     alone = kafka_speed.measure(servers, memes[: len(memes) // 5], "alone", device=device)
-    paced = kafka_speed.measure(servers, memes, "paced", rate=peak / 2, device=device)
     print(f"\nA lone post waits {alone.wait_ms} ms beyond its compute time.")
-    print(f"At {peak / 2:.1f} memes/s, half of peak: p50 {paced.p50_ms}, p99 {paced.p99_ms} ms.")
+    for at_random in (False, True):
+        pace = {"rate": peak / 2, "at_random": at_random}
+        paced = kafka_speed.measure(servers, memes, "paced", **pace, device=device)
+        print(f"At half of peak, {pace}: p50 {paced.p50_ms} ms, p99 {paced.p99_ms} ms.")
     print(kafka_speed.reposts(servers, memes[:20], 10_000, device=device), flush=True)
 
 
@@ -66,6 +68,8 @@ def commands(meme: Path, scratch: Path, count: int, device: str) -> None:
 
 
 def main() -> None:
+    from baselines import ocr_device  # not above, where each contender's process would load it
+
     parts = [*NAMES, "worker", "commands"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="The folder that holds gate/ and multioff/.")
@@ -82,6 +86,10 @@ def main() -> None:
         warm_up = [scratch / "meme.jpg", scratch / "blank.png"]
         warm_up[0].write_bytes(draw_meme("warming up"))
         Image.new("RGB", (32, 32)).save(warm_up[1])
+        print(f"The baselines' OCR runs on the {ocr_device(given.device)}.")
+        print(
+            "Through Kafka all posts come at once, so a latency is mostly the wait in the topic.\n"
+        )
         titles = "Workload,Pipeline,Images/s,× stock,× hand-tuned,p50 ms,p99 ms,Peak MB,ms by stage"
         row(*titles.split(","))
         row(*["---"] * 9)

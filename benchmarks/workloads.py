@@ -6,7 +6,6 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from baselines import rapid_ocr, words
 from PIL import Image
 
 from memetag.trainer.datasets import read_datasets
@@ -43,6 +42,8 @@ class Workloads:
 
     @cached_property
     def _without_text(self):
+        from baselines import rapid_ocr, words  # or it would count in memetag's memory too
+
         ocr = rapid_ocr("stock")
         photos = self._from("photos", "captioned_photos")
         return [], (file for file in photos if not words(ocr, file))
