@@ -37,6 +37,7 @@ _DETECTION_SIDES, _READING_DETAIL = (512, 960), 1.5
 _CELL, _SAME_FRAME = 5, 12
 _FRAMES_COMPARED = 64  # the latest distinct ones
 _SAME_COLOUR = 12
+_PIXELS_WITH_BORDER = 16_000_000  # the most that are kept for the sake of what is inside it
 _JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
 _EXIF = b"Exif\0\0"
 _UPRIGHT = {  # by EXIF orientation
@@ -106,8 +107,8 @@ def _frames(image: Image.Image, data: bytes, large: JpegDecoder | None) -> Itera
     scale = _READING_DETAIL * detection_scale(*image.size)
     usual = image.mode == "RGB" and data.count(_EXIF) == ("exif" in image.info)
     # With its EXIF hidden, since turning a picture upright is done later, and once.
-    if large and usual and scale <= 1 / 2 and "progressive" not in image.info:
-        pixels = large(data.replace(_EXIF, bytes(len(_EXIF))), int(1 / scale))
+    if large and usual and _reduction(*image.size) > 1 and "progressive" not in image.info:
+        pixels = large(data.replace(_EXIF, bytes(len(_EXIF))), _reduction(*image.size))
         if pixels is not None:
             frame = Image.fromarray(pixels)
             frame.info = image.info
@@ -188,9 +189,7 @@ def _as_shown(frame: Image.Image) -> Iterator[Picture]:
     mode = "RGBA" if frame.has_transparency_data else "RGB"
     if frame.mode != mode:
         frame = frame.convert(mode)
-    factor = int(1 / (_READING_DETAIL * detection_scale(*frame.size)))
-    if factor > 1:
-        frame = frame.reduce(factor)
+    frame = _reduced(frame)
     if turn is not None:
         frame = frame.transpose(turn)
     if mode == "RGB":
@@ -200,6 +199,21 @@ def _as_shown(frame: Image.Image) -> Iterator[Picture]:
         shown = Image.new("RGB", frame.size, page)
         shown.paste(frame, mask=frame)
         yield np.asarray(shown)
+
+
+def _reduced(frame: Image.Image) -> Image.Image:
+    """As far as leaves enough detail in the part that is inside any border."""
+    if (factor := _reduction(*frame.size)) <= 1:
+        return frame
+    small = frame.reduce(factor)
+    height, width = without_border(np.asarray(small.convert("RGB"))).shape[:2]
+    least = math.ceil(math.sqrt(frame.width * frame.height / _PIXELS_WITH_BORDER))
+    finer = max(least, _reduction(width * factor, height * factor))
+    return frame.reduce(finer) if finer < factor else small
+
+
+def _reduction(width: int, height: int) -> int:
+    return int(1 / (_READING_DETAIL * detection_scale(width, height)))
 
 
 def _in_eight_bits(frame: Image.Image) -> Image.Image:

@@ -75,16 +75,16 @@ def products(model: onnx.ModelProto) -> dict[str, tuple[int, int]]:
     }
 
 
-def widening_convolutions_as_products(model: onnx.ModelProto) -> list[str]:
-    """Rewrite the 1×1 convolutions that double or halve the channels, and name the new nodes.
+def convolutions_as_products(model: onnx.ModelProto, channels: int) -> list[str]:
+    """Rewrite the blocks' 1×1 convolutions of at least this width, and name the new nodes.
 
-    They are most of the recogniser's cost, and ONNX Runtime's 8-bit convolution is slow.
+    They are most of the OCR's cost, and ONNX Runtime's 8-bit convolution is slow.
     """
     graph = model.graph
     weights = {weight.name: weight for weight in graph.initializer}
     nodes, names = [], []
     for node in graph.node:
-        if node.op_type != "Conv" or not _widens_or_narrows(list(weights[node.input[1]].dims)):
+        if node.op_type != "Conv" or not _in_a_block(weights[node.input[1]], channels):
             nodes.append(node)
             continue
         (x, kernel, bias), y = node.input, node.output[0]
@@ -100,9 +100,9 @@ def widening_convolutions_as_products(model: onnx.ModelProto) -> list[str]:
     return names
 
 
-def _widens_or_narrows(shape: list[int]) -> bool:
-    narrow, wide = sorted(shape[:2])
-    return shape[2:] == [1, 1] and narrow >= 96 and wide == 2 * narrow
+def _in_a_block(kernel: onnx.TensorProto, channels: int) -> bool:
+    narrow, wide = sorted(kernel.dims[:2])
+    return kernel.dims[2:] == [1, 1] and narrow >= channels and wide <= 2 * narrow
 
 
 def quantise(model: onnx.ModelProto, nodes: list[str], file: Path) -> None:

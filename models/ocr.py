@@ -15,7 +15,7 @@ from memetag.models.ocr_networks import OcrNetworks
 from memetag.models.runtime import fingerprint
 from memetag.models.stopwatch import Stopwatch
 
-_READING = 2  # raise it when any step from a post's bytes to its text changes what is read
+_READING = 3  # raise it when any step from a post's bytes to its text changes what is read
 
 _CLASSIFIER_WIDTH = 192
 _COST_OF_A_LINE = 64  # in pixels of width, however short it is

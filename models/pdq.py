@@ -15,7 +15,7 @@ _COSINES = np.cos(np.pi * np.outer(np.arange(1, _FREQUENCIES + 1), _CENTRES))
 def pdq_of(picture: Picture) -> Pdq:
     if max(picture.shape) > _LONGEST:
         picture = resize(picture, min(_LONGEST, picture.shape[1]), min(_LONGEST, picture.shape[0]))
-    luma = cv2.cvtColor(picture.astype(np.float32), cv2.COLOR_RGB2GRAY)
+    luma = cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY).astype(np.float32)
     height, width = luma.shape
     window = [-(-side // (2 * _CELLS)) for side in (width, height)]
     anchor = [(side - 1) // 2 for side in window]

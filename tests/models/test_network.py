@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from itertools import groupby
 from threading import Event
 
 import numpy as np
@@ -168,3 +169,14 @@ def test_a_large_jpeg_is_the_same_picture_from_the_device(device, orientation):
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_jpeg_that_the_device_refuses_is_left_to_the_host(device):
     assert decoder_on(device)(b"\xff\xd8 no picture", 2) is None
+
+
+def test_symbols_beyond_ascii_are_read_as_by_the_exact_recogniser(runtime):
+    strip = np.asarray(card("20° ± 5 © plain", (360, 48), font=36))
+    readings = []
+    for batched in (False, True):
+        networks = OcrNetworks.load(replace(runtime, batched=batched))
+        [steps] = networks.recogniser([strip])
+        symbols = (networks.symbols[int(i)] for i, _ in groupby(steps[:, 0]))
+        readings.append("".join(symbols).replace(" ", ""))
+    assert readings == ["20°±5©plain"] * 2

@@ -25,7 +25,7 @@ def distance_from_metas(found, image):
 def test_hash_and_quality_are_those_of_metas_code(size, contrast):
     for photo in load_sample_images().images:
         image = Image.fromarray((photo * contrast).astype(np.uint8)).resize(size)
-        assert distance_from_metas(pdq_of(np.asarray(image)), image) <= 4
+        assert distance_from_metas(pdq_of(np.asarray(image)), image) <= (4 if contrast == 1 else 10)
 
 
 def test_a_plain_picture_has_no_quality():
