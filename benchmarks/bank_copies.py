@@ -17,7 +17,7 @@ from PIL import Image
 
 from memetag.models.assessment import Assessment
 from memetag.models.bank import Bank
-from memetag.models.feedback import Feedback
+from memetag.models.bank_entry import Entry
 from memetag.models.job import Job
 from memetag.models.pipeline import Pipeline
 from memetag.models.post import Content
@@ -71,7 +71,8 @@ def main(data: Path, sample: int) -> None:
         outcomes = pipeline.assess([Job(content=Content(image=image)) for image in images])
         original, *copies = (outcome.assessment for outcome in outcomes)
         bank = Bank()
-        bank.put(Feedback(sha256="f" * 64, decision="block").entry(datetime.now(UTC), original))
+        block = Entry(sha256="f" * 64, decision="block", decided_at=datetime.now(UTC))
+        bank.put(block.completed(original.pdq, original.text))
         for (scale, quality), seen in zip(COPIES, copies, strict=True):
             count(f"{scale:.0%} size, JPEG quality {quality}", bank, seen)
         if original.text:

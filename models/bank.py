@@ -52,18 +52,15 @@ class Bank:
         packed = _packed(key)
         return self._entry(packed) if packed in self._rows else None
 
-    def put(self, entry: Entry) -> bool:
-        """False, with nothing changed, if the bank holds a later decision on the same image."""
+    def put(self, entry: Entry) -> None:
+        """In place of any entry on the same image, even a later one."""
         key, microseconds = _packed(entry.key), (entry.decided_at - _EPOCH) // _MICROSECOND
         if key in self._rows:
-            if self._row(key).microseconds > microseconds:
-                return False
             self.remove(entry.key)
         slot = self._index.add(key, entry.pdq) if entry.pdq and entry.decision == "block" else None
         row = (entry.decision, microseconds, entry.moderator, entry.labels, slot, entry.text)
         self._rows[key] = to_json(row)
         self._nearest.cache_clear()
-        return True
 
     def remove(self, key: str) -> bool:
         """Whether there was such an entry."""

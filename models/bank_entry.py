@@ -1,9 +1,19 @@
 """A moderator's decision as the bank stores it, and as a verdict names it."""
 
+from datetime import UTC, datetime
 from typing import Annotated, Literal, Self
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    AwareDatetime,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 
+from memetag.models.assessment import Pdq
 from memetag.models.errors import DataError, first_problem
 from memetag.models.timestamps import Timestamp
 
@@ -14,6 +24,19 @@ Hex256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 MAX_DISTANCE, MIN_QUALITY = 31, 50
 PDQ_KEY = "pdq:"
 
+_FIRST, _LAST = datetime(1970, 1, 1, tzinfo=UTC), datetime(9000, 1, 1, tzinfo=UTC)
+
+
+def in_utc(moment: datetime) -> datetime:
+    """A decision's time. Near the calendar's ends, changing its zone would overflow."""
+    aware = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    if not _FIRST <= aware <= _LAST:
+        raise ValueError("the year is out of range")
+    return aware.astimezone(UTC)
+
+
+DecidedAt = Annotated[AwareDatetime, AfterValidator(in_utc)]
+
 
 class Entry(BaseModel):
     """It outlives releases in a compacted topic: add optional fields, and change none."""
@@ -23,7 +46,7 @@ class Entry(BaseModel):
     version: Literal[1] = 1
     sha256: Hex256 | None = None  # absent for a hash from an imported list
     decision: Ruling
-    decided_at: AwareDatetime
+    decided_at: DecidedAt
     moderator: str | None = None
     labels: dict[str, str] = Field(default_factory=dict)
     pdq: Hex256 | None = None  # only of a block, and only if its quality is enough to match
@@ -39,6 +62,12 @@ class Entry(BaseModel):
     def key(self) -> str:
         """The entry's name, and its key in the topic."""
         return self.sha256 or f"{PDQ_KEY}{self.pdq}"
+
+    def completed(self, pdq: Pdq | None, text: str) -> Self:
+        """A block with what it lacks of the hash and the words that were found in its image."""
+        found = pdq.hash if pdq and pdq.quality >= MIN_QUALITY else None
+        known = {"pdq": self.pdq or found, "text": text if self.text is None else self.text}
+        return self.model_copy(update=known)
 
     def to_bytes(self) -> bytes:
         return self.model_dump_json(exclude_none=True).encode()

@@ -1,25 +1,26 @@
 """A moderator's decision, as a platform sends it."""
 
 import hashlib
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import cached_property
 from typing import Annotated, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
     ValidationError,
-    field_validator,
     model_validator,
 )
 
-from memetag.models.assessment import Assessment
-from memetag.models.bank_entry import MIN_QUALITY, Entry, Hex256, Ruling
+from memetag.models.bank_entry import MIN_QUALITY, Entry, Hex256, Ruling, in_utc
 from memetag.models.base64_image import from_base64
 from memetag.models.errors import BadPost, first_problem
 from memetag.models.post import MAX_TEXT_CHARS
+
+_CLOCK_SKEW = timedelta(minutes=1)
 
 _AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 _Name = Annotated[str, Field(max_length=256)]
@@ -41,10 +42,12 @@ class Feedback(BaseModel):
     image_base64: str | None = Field(default=None, repr=False, description="The image itself.")
     decision: Annotated[Ruling, _AnyCase]
     labels: dict[_Name, _Name] = Field(
-        default_factory=dict, max_length=32, description="A class for each task, such as target."
+        default_factory=dict,
+        max_length=32,
+        description="A class for each task, such as target. Ignored beside a verdict_id.",
     )
     moderator: _Name | None = Field(default=None, description="Who decided.")
-    decided_at: datetime | None = Field(
+    decided_at: Annotated[datetime, AfterValidator(in_utc)] | None = Field(
         default=None, description="With no zone, UTC. By default, the record's own time."
     )
     pdq: Annotated[Hex256 | None, _AnyCase] = Field(default=None, description="From the verdict.")
@@ -65,18 +68,14 @@ class Feedback(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_blanks(cls, fields: object) -> object:
+    def _as_meant(cls, fields: object) -> object:
         if not isinstance(fields, dict):
             return fields
         # An empty text is a fact: the picture has no words.
-        return {k: v for k, v in fields.items() if v is not None and (v != "" or k == "text")}
-
-    @field_validator("decided_at")
-    @classmethod
-    def _in_utc(cls, moment: datetime) -> datetime:
-        if moment.year < 1970 or moment.year > 9000:
-            raise ValueError("the year is out of range")
-        return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
+        given = {k: v for k, v in fields.items() if v is not None and (v != "" or k == "text")}
+        if "verdict_id" in given:
+            given.pop("labels", None)  # the model's guesses, which it must not be taught
+        return given
 
     @model_validator(mode="after")
     def _names_one_image(self) -> Self:
@@ -99,13 +98,23 @@ class Feedback(BaseModel):
         """The image's sha256, whether it was given or the image was."""
         return hashlib.sha256(self.image).hexdigest() if self.image else self.sha256 or ""
 
-    def entry(self, received: datetime, seen: Assessment | None = None) -> Entry:
-        """`seen` is what the models made of the image, and fills what the record lacks."""
-        pdq, quality = self.pdq, self.pdq_quality
-        if seen and seen.pdq:
-            pdq, quality = seen.pdq.hash, seen.pdq.quality
+    def dated(self, sent: datetime | None) -> datetime:
+        """When it was decided, given its record's timestamp. Raises BadPost.
+
+        It is never the time of reading, or a record that came again would outrank what followed it.
+        """
+        latest = datetime.now(UTC) + _CLOCK_SKEW
+        if not (times := [time for time in (self.decided_at, sent) if time and time < latest]):
+            raise BadPost(
+                "invalid_feedback",
+                "Neither decided_at nor the record's timestamp is a time that has passed: check "
+                "the producer's clock.",
+            )
+        return min(times)
+
+    def entry(self, received: datetime) -> Entry:
+        quality = self.pdq_quality
         matchable = self.decision == "block" and (quality is None or quality >= MIN_QUALITY)
-        text = self.overlay_text or self.text
         return Entry(
             sha256=self.key,
             decision=self.decision,
@@ -113,6 +122,6 @@ class Feedback(BaseModel):
             decided_at=min(self.decided_at or received, received),
             moderator=self.moderator,
             labels=self.labels,
-            pdq=pdq if matchable else None,
-            text=seen.text if text is None and seen else text,
+            pdq=self.pdq if matchable else None,
+            text=self.overlay_text or self.text,
         )

@@ -10,7 +10,7 @@ from memetag.models.errors import BundleError, SetupError
 from memetag.models.registry import Registry, State
 from memetag.stream import metrics
 from memetag.stream.inference import Inference
-from memetag.stream.model_server import ModelFailure
+from memetag.stream.model_server import Loaded, ModelFailure
 from memetag.stream.settings import WorkerSettings
 
 _POLL_SECONDS = 1
@@ -26,17 +26,19 @@ class _Pointer:
     name: str | None = None
     wait: float = _FIRST_WAIT_SECONDS
     due: float = 0
+    cut_short: bool = False
 
     def move(self, name: str | None) -> None:
         if name != self.name:
-            self.name, self.wait, self.due = name, _FIRST_WAIT_SECONDS, 0
+            self.name, self.wait, self.due, self.cut_short = name, _FIRST_WAIT_SECONDS, 0, False
             metrics.BUNDLE_REFUSED.labels(self.role).set(0)
 
     def postpone(self) -> None:
         self.due = time.monotonic() + self.wait
         self.wait = min(2 * self.wait, _LONGEST_WAIT_SECONDS)
 
-    def refuse(self, cause: Exception) -> None:
+    def refuse(self, cause: Exception | str) -> None:
+        self.postpone()
         metrics.BUNDLE_CHANGES.labels("refused").inc()
         metrics.BUNDLE_REFUSED.labels(self.role).set(1)
         log.error("Refused %s as the %s bundle: %s", self.name, self.role, cause)
@@ -56,28 +58,49 @@ class Bundles:
             return
         state = await asyncio.to_thread(Registry(root).state)
         self._current.move(state.current)
+        seconds = self._settings.load_timeout if state.earlier else None
         try:
-            await self._inference.start(self._naming(state.current))
+            await self._inference.start(self._naming(state.current), seconds)
         except SetupError as error:
             if not state.earlier:
                 raise
             self._current.refuse(error)
-            self._current.postpone()
             await self._inference.start(self._naming(state.earlier[-1]))
 
     async def run(self) -> None:
-        if not self._settings.registry:
-            return
-        registry = Registry(self._settings.registry)
-        while True:
+        while self._settings.registry:
             await self._inference.steady()
             # After a load the pointers are read again, since they may have moved meanwhile.
-            if not ((state := await self._read(registry)) and await self._follow(state)):
+            if not ((state := await self._read()) and await self._follow(state)):
                 await asyncio.sleep(_POLL_SECONDS)
 
-    async def _read(self, registry: Registry) -> State | None:
+    async def switch(self) -> bool:
+        """Restart the models on the current pointer's bundle. False leaves it to the one in use.
+
+        Without this, no bundle could load beside one that keeps crashing the process.
+        """
+        if self._settings.model or not (state := await self._read()):
+            return False
+        pointer, before = self._current, self._inference.current
+        pointer.move(state.current)
+        if pointer.name in (None, before.name) or pointer.due > time.monotonic():
+            return False
+        # Posts wait for this load, and there must be time to fall back before /healthz fails.
+        seconds = min(self._settings.load_timeout, self._settings.stall_timeout / 2)
         try:
-            state = await asyncio.to_thread(registry.state)
+            await self._inference.switch(self._naming(pointer.name), seconds)
+        except SetupError as error:
+            pointer.refuse(error)
+            return False
+        metrics.BUNDLE_REFUSED.labels(pointer.role).set(0)
+        _swapped(before, self._inference.current)
+        return True
+
+    async def _read(self) -> State | None:
+        if not (root := self._settings.registry):
+            return None
+        try:
+            state = await asyncio.to_thread(Registry(root).state)
         except SetupError as error:
             if self._readable:
                 log.error("Staying on %s: %s", self._inference.current.name, error)
@@ -100,31 +123,59 @@ class Bundles:
         current = inference.held(self._current.name) or before
         shadow = inference.held(self._shadow.name)
         if current is not before:
-            metrics.BUNDLE_CHANGES.labels("swapped").inc()
-            log.info("Judging with %s in place of %s", current.name, before.name)
+            _swapped(before, current)
         if shadow and shadow is not inference.shadow:
             log.info("Running %s in shadow", shadow.name)
         inference.use(current, shadow)
 
         for pointer in (self._current, self._shadow):
             if pointer.name and not inference.held(pointer.name) and pointer.due < time.monotonic():
-                await self._load(pointer)
+                await self._load(pointer, state)
                 return True
         return False
 
-    async def _load(self, pointer: _Pointer) -> None:
-        log.info("Loading %s as the %s bundle", pointer.name, pointer.role)
+    async def _load(self, pointer: _Pointer, state: State) -> None:
+        name = pointer.name
+        log.info("Loading %s as the %s bundle", name, pointer.role)
+        loading = asyncio.create_task(self._inference.load(self._naming(name)))
         try:
-            await self._inference.load(self._naming(pointer.name))
-            if not self._inference.held(pointer.name):
+            if not await self._wait_for(loading, state):
+                log.info("No longer waiting for %s, since a pointer has moved", name)
+                return
+            if (loaded := loading.result()) and loaded.name != name:
                 raise BundleError("What was loaded has another name: add the bundle again.")
         except (SetupError, ModelFailure) as error:
             pointer.refuse(error)
-        else:
+            return
+        finally:
+            loading.cancel()
+        if loaded:
             metrics.BUNDLE_REFUSED.labels(pointer.role).set(0)
-        pointer.postpone()  # also on success, in case it goes on to crash the models
+        # A restart tries the current bundle alone, which shows whose the crash was. No post should
+        # wait for such a try of a shadow, so one is refused when it is cut short twice running.
+        if pointer is self._shadow:
+            if pointer.cut_short and not loaded:
+                pointer.refuse("The models' process ended again while it was loading.")
+            else:
+                pointer.postpone()  # also on success, in case it goes on to crash the models
+            pointer.cut_short = not loaded
+
+    async def _wait_for(self, loading: asyncio.Task[Loaded | None], state: State) -> bool:
+        """False if a pointer moves first."""
+        while True:
+            await asyncio.wait([loading], timeout=_POLL_SECONDS)
+            now = None if loading.done() else await self._read()
+            if loading.done():
+                return True
+            if now and (now.current, now.shadow) != (state.current, state.shadow):
+                return False
 
     def _naming(self, name: str | None) -> WorkerSettings:
         """Settings that load this bundle wherever the pointers go. None is the one that ships."""
         update = {"model": Path(name)} if name else {"registry": None}
         return self._settings.model_copy(update=update)
+
+
+def _swapped(before: Loaded, current: Loaded) -> None:
+    metrics.BUNDLE_CHANGES.labels("swapped").inc()
+    log.info("Judging with %s in place of %s", current.name, before.name)

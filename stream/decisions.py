@@ -7,10 +7,10 @@ time, which is kept: with only a tombstone, old feedback that came again would b
 import logging
 from datetime import datetime
 
-from pydantic import AwareDatetime, BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from memetag.models.bank import Bank
-from memetag.models.bank_entry import Entry
+from memetag.models.bank_entry import DecidedAt, Entry
 from memetag.models.errors import DataError
 from memetag.stream import logs
 from memetag.stream.records import Record
@@ -22,7 +22,7 @@ class Removal(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     removed: str
-    decided_at: AwareDatetime
+    decided_at: DecidedAt
 
     @property
     def key(self) -> str:
@@ -50,7 +50,7 @@ class Decisions:
     def apply(self, change: Change) -> bool:
         """False, with nothing changed, if what stands outranks it."""
         standing = self.standing(change.key)
-        if standing and _outranks(standing, change):
+        if standing and _rank(standing) > _rank(change):
             return False
         if isinstance(change, Removal):
             self.bank.remove(change.key)
@@ -84,17 +84,13 @@ def inherit(entry: Entry, standing: Change | None) -> Entry:
     return entry.model_copy(update={"pdq": entry.pdq or standing.pdq, "text": text})
 
 
-def _outranks(standing: Change, change: Change) -> bool:
-    if standing.decided_at != change.decided_at or isinstance(change, Removal):
-        return standing.decided_at > change.decided_at
-    if isinstance(standing, Removal):
-        return True
+def _rank(change: Change) -> tuple[datetime, int, int, bytes]:
+    """The later wins. At one moment a removal does, then a block, so that arrival never decides."""
+    if isinstance(change, Removal):
+        return change.decided_at, 2, 0, b""
     # One decision is written again when its picture has been seen.
-    return standing.decision == change.decision and _known(standing) > _known(change)
-
-
-def _known(entry: Entry) -> int:
-    return (entry.pdq is not None) + (entry.text is not None)
+    known = (change.pdq is not None) + (change.text is not None)
+    return change.decided_at, change.decision == "block", known, change.to_bytes()
 
 
 def _parse(key: str, value: bytes) -> Change:

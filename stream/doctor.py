@@ -60,7 +60,13 @@ def _kafka(settings: WorkerSettings) -> Iterator[Finding]:
 
     brokers = ask(kafka.check_brokers(settings))
     yield Finding("ok", "kafka", f"{settings.brokers}, brokers {brokers}")
-    names = settings.topics if settings.use_bank else [settings.posts_topic, *settings.outputs]
+    bank, with_bank = settings.bank_topic, settings.use_bank
+    if with_bank and not settings.bank_required and ask(kafka.is_absent(settings, bank)):
+        with_bank = False
+        risk = "A worker that cannot make it applies no moderator's decision"
+        fix = "Run `memetag topics create`"
+        yield Finding("warning", "topic", f"{bank}: does not exist. {risk}. {fix}.")
+    names = settings.topics if with_bank else [settings.posts_topic, *settings.outputs]
     found = ask(kafka.describe_topics(settings, names))
     for name in names:
         for level, text in judge_topic(settings, found.get(name), brokers):

@@ -45,13 +45,14 @@ def _size(settings: TopicSettings, topic: Topic) -> Iterator[Remark]:
 
 def _keeping(settings: TopicSettings, topic: Topic) -> Iterator[Remark]:
     if topic.name == settings.bank_topic:
-        if topic.cleanup != {"compact"}:
+        if topic.deletes:
             yield "fault", "retention deletes moderators' decisions. Set cleanup.policy=compact."
         elif topic.compaction_lag is None:
-            yield "warning", "a removed entry may stay on disk. Set max.compaction.lag.ms."
+            fix = "Set cleanup.policy=compact and max.compaction.lag.ms."
+            yield "warning", f"a removed entry may stay on disk. {fix}"
     elif "compact" in topic.cleanup and holds_images(settings, topic.name):
         yield "fault", "compaction drops records that share a key. Set cleanup.policy=delete."
     elif topic.retention is None:
         yield "warning", "keeps records for ever. Set cleanup.policy=delete and retention.ms."
-    elif topic.name == settings.posts_topic and int(topic.configs.get("retention.bytes", -1)) >= 0:
+    elif topic.name == settings.posts_topic and topic.limited_in_size:
         yield "warning", "a backlog over retention.bytes is deleted unjudged. Check that it fits."

@@ -5,76 +5,67 @@ The workers share this in a group of their own, so that a decision never waits b
 
 import asyncio
 import logging
-from datetime import UTC, datetime, timedelta
 from typing import NoReturn
 
-from aiokafka import AIOKafkaConsumer, errors
+from aiokafka import AIOKafkaConsumer, TopicPartition, errors
 
-from memetag.models.assessment import Assessment
 from memetag.models.errors import BadPost
 from memetag.models.feedback import Feedback
-from memetag.models.post import Content
 from memetag.stream import kafka, logs, metrics
-from memetag.stream.assessor import Assessor
 from memetag.stream.decisions import inherit
+from memetag.stream.feedback_images import FeedbackImages
 from memetag.stream.outbox import Outbox
 from memetag.stream.records import Record
 from memetag.stream.replica import Replica
 
-_FETCH_RECORDS = 32  # each may hold an image for the models, and the next decision waits for them
-_CLOCK_SKEW = timedelta(minutes=1)
+_FETCH_RECORDS = 32  # each may hold an image, and posts wait while that is decoded
 
 log = logging.getLogger(__name__)
 
 
 class FeedbackReader:
-    def __init__(self, replica: Replica, assessor: Assessor, outbox: Outbox) -> None:
+    def __init__(self, replica: Replica, images: FeedbackImages, outbox: Outbox) -> None:
         self._replica = replica
-        self._assessor = assessor
+        self._images = images
         self._outbox = outbox
+        self._committed: dict[TopicPartition, int] = {}
 
     async def run(self, consumer: AIOKafkaConsumer) -> NoReturn:
         """`consumer` has subscribed. Taking a record twice changes nothing."""
         while True:
             fetched = await consumer.getmany(timeout_ms=1000, max_records=_FETCH_RECORDS)
-            if not fetched:
-                continue
             async with asyncio.TaskGroup() as tasks:
                 for items in fetched.values():
                     for item in items:
                         tasks.create_task(self._take(kafka.to_record(item)))
             try:
-                await consumer.commit({p: items[-1].offset + 1 for p, items in fetched.items()})
+                await self._commit(consumer)
             except (errors.CommitFailedError, errors.IllegalStateError) as error:
                 log.warning("Feedback not committed (%s): it will come again", type(error).__name__)
+
+    async def _commit(self, consumer: AIOKafkaConsumer) -> None:
+        """Never past an image that waits, so that the next worker looks at it if this one ends."""
+        positions = {p: await consumer.position(p) for p in consumer.assignment()}
+        ours = consumer.assignment() & positions.keys()
+        lags = ((consumer.last_stable_offset(p) or 0) - positions[p] for p in ours)
+        metrics.FEEDBACK_LAG.set(sum(max(0, lag) for lag in lags))
+        offsets = {p: min([positions[p], *self._images.waiting(p)]) for p in ours}
+        if offsets and offsets != self._committed:
+            await consumer.commit(offsets)
+            self._committed = offsets
 
     async def _take(self, record: Record) -> None:
         try:
             feedback = Feedback.parse(record.value or b"")
+            entry = feedback.entry(feedback.dated(record.posted_at))
         except BadPost as problem:
             await self._outbox.refuse(record, problem)
             metrics.FEEDBACK.labels("refused").inc()
             log.warning("Refused feedback: %s", problem, extra=logs.about(record))
             return
-        now, replica = datetime.now(UTC), self._replica
-        # The record's own time is the same on each delivery, so it is trusted within reason.
-        sent = record.posted_at or now
-        entry = feedback.entry(received=sent if sent < now + _CLOCK_SKEW else now)
+        replica = self._replica
         applied = await replica.write(inherit(entry, replica.decisions.standing(entry.key)))
-        if replica.incomplete(entry.key):
-            await self._look_at(feedback)
+        await self._images.offer(feedback, record.source)
         metrics.FEEDBACK.labels("applied" if applied else "stale").inc()
         outcome = entry.decision if applied else "a later decision stands"
         log.info("Feedback on %s: %s", entry.key, outcome, extra=logs.about(record))
-
-    async def _look_at(self, feedback: Feedback) -> None:
-        """So that the block covers copies. Failing this, it will once the image is posted again."""
-        if not feedback.image:
-            if known := await self._assessor.recall(feedback.key):
-                await self._replica.complete(feedback.key, known)
-            return
-        finding = await self._assessor.assess(Content(image=feedback.image))
-        if isinstance(finding.result, Assessment):
-            await self._replica.complete(feedback.key, finding.result)
-        else:
-            log.warning("The block of %s covers no copies: %s", feedback.key, finding.result)

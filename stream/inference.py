@@ -8,10 +8,11 @@ the worker's: it ends, and its posts stay in Kafka.
 import asyncio
 import logging
 import math
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
-from memetag.models.errors import BadPost, SetupError
+from memetag.models.errors import BadPost, BundleError, SetupError
 from memetag.models.job import Job, Outcome
 from memetag.models.post import Content
 from memetag.stream import metrics
@@ -41,6 +42,8 @@ class _Order:
 
 Answer = tuple[Loaded, Outcome | BadPost]
 Batch = list[Request[_Order, Answer]]
+# Asked at each restart. True if it has started the models on another bundle, with `switch`.
+Switch = Callable[[], Awaitable[bool]]
 
 
 class Inference:
@@ -57,9 +60,9 @@ class Inference:
         # Clear while suspects are tried, when other work could get one of them blamed.
         self._steady = asyncio.Event()
 
-    async def start(self, settings: WorkerSettings) -> None:
+    async def start(self, settings: WorkerSettings, seconds: float | None = None) -> None:
         """Load the bundle that `settings` name. If that fails, another may be tried."""
-        self.use(await self._new_process(settings), None)
+        await self.switch(settings, seconds)
         batch = self._settings.batch_size or (_BATCH_ON_A_GPU if self.current.batched else 1)
         self._batcher = Batcher(batch, self._settings.batch_wait_ms / 1000)
         self._lanes = _JOBS_FOR_EACH_THREAD * math.ceil(self.current.threads / batch)
@@ -74,9 +77,22 @@ class Inference:
     def held(self, name: str | None) -> Loaded | None:
         return self._process.bundles.get(name) if name and self._steady.is_set() else None
 
-    async def load(self, settings: WorkerSettings) -> None:
-        """Load and check one more bundle while posts go on. Raises SetupError or ModelFailure."""
-        await self._process.load(settings, self._canary)
+    async def load(self, settings: WorkerSettings) -> Loaded | None:
+        """Load and check one more bundle while posts go on. Raises SetupError or ModelFailure.
+
+        None if the process ended meanwhile, which may have been a post's doing.
+        """
+        process = self._process
+        try:
+            return await self._load(process, settings, self._settings.load_timeout)
+        except ModelFailure:
+            if process.ended:
+                return None
+            raise
+
+    async def switch(self, settings: WorkerSettings, seconds: float | None) -> None:
+        """Use this bundle, in a new process. It loads alone there, so a failure is its own."""
+        self.use(await self._new_process(settings, seconds), None)
 
     async def steady(self) -> None:
         await self._steady.wait()
@@ -111,14 +127,14 @@ class Inference:
     def forgive(self, content: Content) -> None:
         self._blamed.pop(content.key, None)
 
-    async def run(self) -> NoReturn:
+    async def run(self, switch: Switch) -> NoReturn:
         while True:
             self._steady.set()
             suspects = await self._until_failure()
             self._steady.clear()
-            await self._restart()
+            await self._restart(switch)
             for suspect in suspects:
-                await self._try_alone(suspect)
+                await self._try_alone(suspect, switch)
 
     async def _until_failure(self) -> Batch:
         """Serve on every lane. Returns all that was in hand when one of them failed."""
@@ -143,11 +159,13 @@ class Inference:
             )
         return [request for batch in in_hand.values() for request in batch]
 
-    async def _try_alone(self, suspect: Request[_Order, Answer]) -> None:
+    async def _try_alone(self, suspect: Request[_Order, Answer], switch: Switch) -> None:
         try:
             await self._assess([suspect])
         except ModelFailure as failure:
-            await self._restart()
+            if await self._restart(switch):  # the fault may have been the old bundle's
+                await self._try_alone(suspect, switch)
+                return
             content = suspect.item.job.content
             log.warning("The image %s makes the models fail: %s", content.sha256, failure)
             blame = BadPost(failure.code, f"The image makes the models fail: {failure}.")
@@ -178,9 +196,12 @@ class Inference:
             metrics.GPU_MEMORY_TOTAL.set(total)
             await asyncio.sleep(_CARD_SECONDS)
 
-    async def _restart(self) -> None:
+    async def _restart(self, switch: Switch) -> bool:
+        """True if that changed the bundle."""
         metrics.MODEL_RESTARTS.inc()
-        again = await self._new_process(self.current.settings)
+        if await switch():
+            return True
+        again = await self._new_process(self.current.settings, None)
         if (again.name, again.scores_fingerprint) != (
             self.current.name,
             self.current.scores_fingerprint,
@@ -189,14 +210,28 @@ class Inference:
             raise SetupError("The bundle changed on disk while in use: start the worker again.")
         self._process.bundles[again.name] = self.current  # whose policy stays as it was read
         self.use(self.current, None)
+        return False
 
-    async def _new_process(self, settings: WorkerSettings) -> Loaded:
+    async def _new_process(self, settings: WorkerSettings, seconds: float | None) -> Loaded:
         await self.close()
         self._process = await ModelProcess.start(settings)
         try:
-            return await self._process.load(settings, self._canary)
+            return await self._load(self._process, settings, seconds)
         except ModelFailure as failure:
             raise SetupError(
                 f"The models cannot judge even a known good image ({failure}), so no post is to "
                 "blame: check the device, the memory limit and the log above."
+            ) from None
+
+    async def _load(
+        self, process: ModelProcess, settings: WorkerSettings, seconds: float | None
+    ) -> Loaded:
+        try:
+            async with asyncio.timeout(seconds):
+                return await process.load(settings, self._canary)
+        except TimeoutError:
+            await process.kill()  # nothing else frees the thread, its locks and its memory
+            raise BundleError(
+                f"It did not load in {seconds:g} s: check the registry's disk and any download, "
+                "or raise --load-timeout."
             ) from None

@@ -148,6 +148,12 @@ async def describe_topics(settings: KafkaSettings, topics: Sequence[str]) -> dic
     }
 
 
+async def is_absent(settings: KafkaSettings, topic: str) -> bool:
+    """False if it exists or may: Kafka denies a client with no right on a name, topic or none."""
+    code: int = (await _bootstrap(settings, [topic])).topics[0][0]
+    return errors.for_code(code) is errors.UnknownTopicOrPartitionError
+
+
 async def check_brokers(settings: KafkaSettings) -> int:
     """Tries each at the address that it advertises, which clients go on to use. Counts them."""
     brokers = (await _bootstrap(settings)).brokers
@@ -213,22 +219,23 @@ async def _admin(settings: KafkaSettings) -> AsyncIterator[AIOKafkaAdminClient]:
         await admin.close()
 
 
-async def _bootstrap(settings: KafkaSettings) -> Any:
+async def _bootstrap(settings: KafkaSettings, topics: Sequence[str] = ()) -> Any:
     """aiokafka's clients say only "Unable to bootstrap", whatever the cause."""
     for host, port, _ in collect_hosts(settings.brokers):
         try:
-            return await _greet(settings, host, port)
+            return await _greet(settings, host, port, topics)
         except (OSError, errors.KafkaError) as error:
             problem = _diagnose(error, settings)
     raise SetupError(f"Cannot connect to Kafka at {settings.brokers}: {problem}.")
 
 
-async def _greet(settings: KafkaSettings, host: str, port: int) -> Any:
-    """One broker's metadata, without any topic's."""
+async def _greet(settings: KafkaSettings, host: str, port: int, topics: Sequence[str] = ()) -> Any:
+    """One broker's metadata, with only these topics'."""
+    request = MetadataRequest(list(topics), allow_auto_topic_creation=False)
     timeout = _CONNECT_SECONDS * 1000
     connecting = create_conn(host, port, request_timeout_ms=timeout, **_access(settings))
     with closing(await connecting) as connection:
-        return await connection.send(MetadataRequest([]))  # a login may be missed only now
+        return await connection.send(request)  # a login may be missed only now
 
 
 def _diagnose(error: Exception, settings: KafkaSettings) -> str:

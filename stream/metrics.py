@@ -63,6 +63,9 @@ BLOCK_GUARD = Gauge("memetag_block_guard_active", "1 while the model's blocks ar
 BANK_ENTRIES = Gauge("memetag_bank_entries", "Entries in this worker's copy of the bank.")
 BANK_READY = Gauge("memetag_bank_ready", "1 once this worker has caught up with the bank.")
 BANK_LAG = Gauge("memetag_bank_lag", "Records of the bank topic that this worker has yet to read.")
+BANK_MISSING = Gauge("memetag_bank_missing", "1 if this worker started with no bank topic to read.")
+FEEDBACK_LAG = Gauge("memetag_feedback_lag", "Feedback records that this worker has yet to apply.")
+FEEDBACK_IMAGES = Gauge("memetag_feedback_images", "Blocked images that wait to be looked at.")
 GPU_MEMORY_USED = Gauge("memetag_gpu_memory_used_bytes", "In use on the card. 0 on a CPU.")
 GPU_MEMORY_TOTAL = Gauge("memetag_gpu_memory_total_bytes", "The card's memory. 0 on a CPU.")
 

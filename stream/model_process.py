@@ -63,6 +63,10 @@ class ModelProcess:
         memory: tuple[int, int] = await self._ask(model_server.MeasureCard())
         return memory
 
+    @property
+    def ended(self) -> bool:
+        return self._listening.done()
+
     async def watch(self) -> NoReturn:
         raise await asyncio.shield(self._listening)
 
@@ -79,7 +83,7 @@ class ModelProcess:
         return number
 
     async def _ask(self, question: Question) -> Any:
-        if self._listening.done():
+        if self.ended:
             await self.watch()
         number = self._tell(question)
         self._waiting[number] = asyncio.get_running_loop().create_future()

@@ -109,7 +109,7 @@ class _Server:
         self._connection = connection
         self._sending = threading.Lock()
         self._pipelines: dict[str, Pipeline] = {}
-        self._chores = ThreadPoolExecutor(2, "memetag-chores")
+        self._chores = ThreadPoolExecutor(1, "memetag-chores")
         # The shadow has threads of its own, so that one that hangs holds up no post.
         self._lanes: dict[bool, ThreadPoolExecutor] = {}
         self._on_card = False
@@ -120,7 +120,9 @@ class _Server:
                 work = partial(self._pipelines[bundle].assess, jobs)
                 self._lanes[in_shadow].submit(self._answer, number, work)
             case Load():
-                self._chores.submit(self._answer, number, partial(self._load, question))
+                # A thread of its own, so that one that hangs keeps no later bundle waiting.
+                load = partial(self._load, question)
+                threading.Thread(target=self._answer, args=(number, load)).start()
             case MeasureCard():
                 self._chores.submit(self._answer, number, self._measure_card)
             case Keep(bundles):

@@ -16,6 +16,8 @@ from memetag.stream.outbox import TOO_LARGE, Outbox
 from memetag.stream.settings import KafkaSettings
 
 _CHANGES_AT_ONCE = 10_000
+# A removal under a key of its own, since a later decision replaces the one under the sha256.
+_FORGOTTEN = "forgotten:"
 
 log = logging.getLogger(__name__)
 
@@ -77,16 +79,27 @@ async def remove(settings: KafkaSettings, keys: Sequence[str]) -> list[str]:
     return [key for key in keys if decisions.bank.get(key)]
 
 
+async def forget(settings: KafkaSettings, sha256: str, *, use_bank: bool) -> int:
+    """Remove the entry, and keep what was sent until now out of exports. Counts the entries."""
+    name = settings.bank_topic
+    if await kafka.is_absent(settings, name):
+        return 0
+    if not use_bank and not await kafka.describe_topics(settings, [name]):
+        return 0  # ACLs hide whether there is one, and the operator says that there is not
+    return len(await remove(settings, [sha256, _FORGOTTEN + sha256]))
+
+
 async def export(settings: KafkaSettings) -> AsyncGenerator[Feedback, None]:
     """The decision that stands on each image, with the image if the feedback topic still has it."""
-    bank = (await read(settings)).bank
+    decisions = await read(settings)
+    bank = decisions.bank
     overlays: dict[str, str] = {}  # an entry does not say whether its text was one
-    async with aclosing(_feedback(settings)) as records:
+    async with aclosing(_feedback(settings, decisions)) as records:
         async for feedback in records:
             entry = bank.get(feedback.key)
             if entry and feedback.overlay_text and feedback.overlay_text == entry.text:
                 overlays[entry.key] = feedback.overlay_text
-    async with aclosing(_feedback(settings)) as records:
+    async with aclosing(_feedback(settings, decisions)) as records:
         async for feedback in records:
             if feedback.image and (entry := bank.get(feedback.key)):
                 bank.remove(entry.key)
@@ -109,13 +122,21 @@ async def _write(settings: KafkaSettings, changes: Iterable[Change]) -> None:
             await Outbox(producer, settings).bank(some)
 
 
-async def _feedback(settings: KafkaSettings) -> AsyncGenerator[Feedback, None]:
+async def _feedback(
+    settings: KafkaSettings, decisions: Decisions
+) -> AsyncGenerator[Feedback, None]:
+    """All that is sound, but for what an image had before it was forgotten."""
     async with aclosing(client.records(settings, settings.feedback_topic)) as records:
         async for record in records:
             try:
-                yield Feedback.parse(record.value or b"")
+                feedback = Feedback.parse(record.value or b"")
+                decided_at = feedback.dated(record.posted_at)
             except BadPost as problem:
                 log.debug("%s is among the dead letters: %s", record.source, problem)
+                continue
+            forgotten = decisions.standing(_FORGOTTEN + feedback.key)
+            if not forgotten or forgotten.decided_at < decided_at:
+                yield feedback
 
 
 def _as_feedback(entry: Entry, overlay_text: str | None, image: bytes | None) -> Feedback:

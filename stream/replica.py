@@ -7,7 +7,7 @@ from typing import NoReturn
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
 from memetag.models.assessment import Assessment
-from memetag.models.bank_entry import MIN_QUALITY, Entry
+from memetag.models.bank_entry import Entry
 from memetag.models.features import Features
 from memetag.stream import kafka, metrics
 from memetag.stream.decisions import Change, Decisions
@@ -66,9 +66,7 @@ class Replica:
         """The image's block with what `seen` adds to it, if that is anything."""
         if not (entry := self.incomplete(sha256)):
             return None
-        pdq = seen.pdq.hash if seen.pdq and seen.pdq.quality >= MIN_QUALITY else None
-        text = seen.text if entry.text is None else entry.text
-        completed = entry.model_copy(update={"pdq": entry.pdq or pdq, "text": text})
+        completed = entry.completed(seen.pdq, seen.text)
         return None if completed == entry else completed
 
     async def complete(self, sha256: str, seen: Assessment | Features) -> None:

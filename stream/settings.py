@@ -63,7 +63,7 @@ class TopicSettings(Settings):
 
     @property
     def topics(self) -> list[str]:
-        """Every topic. A worker needs them all."""
+        """Every topic. Without the bank, a worker needs only the posts and the outputs."""
         return [self.posts_topic, self.feedback_topic, self.bank_topic, *self.outputs]
 
     @property
@@ -191,18 +191,33 @@ class RedisSettings(Settings):
 
 
 class LogSettings(Settings):
-    log_format: Literal["json", "text"] = Field(default="json", description="One line an event.")
+    log_format: Literal["json", "text"] = Field(default="text", description="One line an event.")
     log_level: Literal["debug", "info", "warning"] = Field(
         default="info", description="debug has a line for each post."
     )
 
 
-class WorkerSettings(
-    LogSettings, ModelSettings, LinkSettings, FieldSettings, RedisSettings, KafkaSettings
-):
+class BankSettings(Settings):
     use_bank: bool = Field(
-        default=True, description="Apply moderators' decisions, from the feedback and bank topics."
+        default=True,
+        description="Apply moderators' decisions, from the feedback and bank topics. Unless it is "
+        "given, a worker goes without a bank topic that does not exist and cannot be made.",
     )
+
+    @property
+    def bank_required(self) -> bool:
+        return self.use_bank and "use_bank" in self.model_fields_set
+
+
+class WorkerSettings(
+    LogSettings,
+    BankSettings,
+    ModelSettings,
+    LinkSettings,
+    FieldSettings,
+    RedisSettings,
+    KafkaSettings,
+):
     block_near_matches: bool = Field(
         default=False,
         description="Block, and not review, a near PDQ match that has no text to compare.",
@@ -224,6 +239,10 @@ class WorkerSettings(
     )
     batch_timeout: Seconds = Field(
         default=60, description="Seconds after which the models count as hung."
+    )
+    load_timeout: Seconds = Field(
+        default=1800,
+        description="Seconds for a bundle from the registry to load, with any first download.",
     )
     drain_timeout: Seconds = Field(
         default=25, description="Seconds to finish posts in hand, on SIGTERM or a rebalance."

@@ -63,6 +63,15 @@ class Topic:
         return self._duration("retention.ms") if "delete" in self.cleanup else None
 
     @property
+    def limited_in_size(self) -> bool:
+        return "delete" in self.cleanup and int(self.configs.get("retention.bytes", -1)) >= 0
+
+    @property
+    def deletes(self) -> bool:
+        """Whether a record that nothing has replaced can be lost, to its age or to the size."""
+        return self.retention is not None or self.limited_in_size
+
+    @property
     def longest_stay(self) -> timedelta | None:
         """Kafka deletes whole segments, so a record waits for the last one in its segment."""
         segment = self._duration("segment.ms")

@@ -15,6 +15,7 @@ from memetag.stream.assessor import Assessor
 from memetag.stream.bundles import Bundles
 from memetag.stream.consumer import App, commit_start
 from memetag.stream.feedback import FeedbackReader
+from memetag.stream.feedback_images import FeedbackImages
 from memetag.stream.inference import Inference
 from memetag.stream.links import Links
 from memetag.stream.monitor import Monitor
@@ -76,11 +77,12 @@ class _Worker:
         monitor = Monitor(settings)
         await resources.enter_async_context(monitor.serving())
         await _prepare_topics(settings)
+        with_bank = await _prepare_bank(settings)
 
         producer = await _started(kafka.new_producer(settings), resources)
         outbox = Outbox(producer, settings)
         replica = Replica(settings, outbox)
-        if settings.use_bank:
+        if with_bank:
             reader = kafka.new_consumer(
                 settings, auto_offset_reset="earliest", metadata_max_age_ms=_METADATA_MS
             )
@@ -92,19 +94,21 @@ class _Worker:
         bundles = Bundles(settings, inference)
         await bundles.start()
         stored = cache.Cache(redis, settings.cache_ttl)
-        tasks.create_task(inference.run())
+        tasks.create_task(inference.run(bundles.switch))
         tasks.create_task(bundles.run())
         tasks.create_task(stored.run())
 
-        if settings.use_bank:
+        if with_bank:
             monitor.starting = "The bank is being read"
             await replica.caught_up.wait()
             # With an assessor of its own, whose calls no drain cancels.
-            feedback = FeedbackReader(replica, Assessor(stored, inference), outbox)
+            images = FeedbackImages(replica, Assessor(stored, inference))
+            rereader = kafka.new_consumer(settings, auto_offset_reset="none")
+            tasks.create_task(images.run(await _started(rereader, resources)))
+            feedback = FeedbackReader(replica, images, outbox)
             tasks.create_task(_read_feedback(feedback, settings, resources))
         else:
             metrics.BANK_READY.set(1)
-            log.warning("With --no-use-bank, moderators' decisions are not applied")
 
         links = Links(settings)
         resources.push_async_callback(links.close)
@@ -137,30 +141,43 @@ async def _prepare_topics(settings: WorkerSettings) -> None:
     ours = settings.posts_topic == WorkerSettings.model_fields["posts_topic"].default
     if not ours:
         await kafka.partitions(settings, [settings.posts_topic])
-    created = await kafka.create_topics(settings, [settings.posts_topic, *settings.outputs])
-    if settings.use_bank:
-        created += await _prepare_bank(settings)
-    for topic in created:
-        log.info("Created the topic %s", topic)
+    await _create(settings, [settings.posts_topic, *settings.outputs])
     inputs = await kafka.partitions(settings, [settings.posts_topic, settings.retries])
     await commit_start(settings, inputs)
 
 
-async def _prepare_bank(settings: WorkerSettings) -> list[str]:
+async def _prepare_bank(settings: WorkerSettings) -> bool:
+    """Whether there is a bank to use. One that may exist is never passed over unasked."""
     name = settings.bank_topic
+    if not settings.use_bank:
+        log.warning("With --no-use-bank, moderators' decisions are not applied")
+        return False
     try:
-        created = await kafka.create_topics(settings, [settings.feedback_topic, name])
+        await _create(settings, [settings.feedback_topic, name])
     except SetupError as error:
-        raise SetupError(
-            f"{error} If it exists, grant access to it. --no-use-bank runs without it."
-        ) from error
+        if settings.bank_required or not await kafka.is_absent(settings, name):
+            raise SetupError(
+                f"{error} If it exists, grant access to it. --no-use-bank runs without it."
+            ) from error
+        metrics.BANK_MISSING.set(1)
+        log.warning(
+            "Moderators' decisions are not applied, since %s does not exist. %s Then start the "
+            "worker again, or give --no-use-bank to go without.",
+            *(name, error),
+        )
+        return False
     # A broker that creates topics when they are first named gives them its usual retention.
     bank = (await kafka.describe_topics(settings, [name])).get(name)
-    if bank and bank.configs and bank.retention is not None:
-        raise SetupError(
-            f"{name} would delete moderators' decisions as they age: set cleanup.policy=compact."
-        )
-    return created
+    if not bank or not bank.configs:
+        log.warning("Cannot check that %s deletes no decision: grant DescribeConfigs on it", name)
+    elif bank.deletes:
+        raise SetupError(f"{name} would delete moderators' decisions: set cleanup.policy=compact.")
+    return True
+
+
+async def _create(settings: WorkerSettings, topics: list[str]) -> None:
+    for topic in await kafka.create_topics(settings, topics):
+        log.info("Created the topic %s", topic)
 
 
 async def _read_feedback(

@@ -96,7 +96,8 @@ def _latest(files: Sequence[Path]) -> tuple[dict[str, Example], dict[str, Spoole
             held = latest[key][0] if key in latest else None
             # Without both times, the order of the lines decides. A time to come is a wrong clock's.
             when = record.decided_at if record.decided_at and record.decided_at <= now else None
-            if not (held and when and held > when):
+            blocks = record.decision == "block"  # which wins at one moment, as in the bank
+            if not (held and when and (held, latest[key][1].harmful) > (when, blocks)):
                 latest[key] = when, _example(record, file, where)
         if len(bad) > good:
             raise DataError(f"Most rows of {file} cannot be used, such as {bad[0]}.")

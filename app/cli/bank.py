@@ -50,6 +50,9 @@ def add(
         list[str] | None, typer.Option(metavar="TASK=CLASS", help="May be repeated.")
     ] = None,
     moderator: Annotated[str | None, typer.Option(metavar="NAME", help="Who decided.")] = None,
+    overlay_text: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The post's own, if it had one.")
+    ] = None,
     settings: KafkaSettings,
 ) -> None:
     """Allow or block images on every worker, and print each one's entry."""
@@ -57,7 +60,12 @@ def add(
 
     if pdq_list and decision is Ruling.allow:
         raise SetupError("A PDQ list can only be blocked: allow covers the same bytes only.")
-    fields = {"decision": decision, "labels": _labels(label or []), "moderator": moderator}
+    fields = {
+        "decision": decision,
+        "labels": _labels(label or []),
+        "moderator": moderator,
+        "overlay_text": overlay_text,
+    }
     # All is checked before anything is sent, so that a typo changes nothing.
     checked = _feedback(fields | {"sha256": "0" * 64})
     given = _images(images or [], needed=not pdq_list)

@@ -13,7 +13,7 @@ from memetag.cli.output import printable, stderr
 from memetag.models.bank_entry import PDQ_KEY
 from memetag.models.errors import SetupError
 from memetag.models.settings import CacheSettings
-from memetag.stream.settings import KafkaSettings, RedisSettings
+from memetag.stream.settings import BankSettings, KafkaSettings, RedisSettings
 
 
 @with_settings
@@ -23,6 +23,7 @@ def forget(
     ],
     *,
     settings: KafkaSettings,
+    bank: BankSettings,
     redis: RedisSettings,
     local: CacheSettings,
 ) -> None:
@@ -36,7 +37,7 @@ def forget(
         raise SetupError("A listed hash names no image: use `memetag bank remove`.")
 
     def from_bank() -> int:
-        return len(run(settings, moderation.remove(settings, [sha256])))
+        return run(settings, moderation.forget(settings, sha256, use_bank=bank.use_bank))
 
     async def from_cache() -> int:
         async with aclosing(cache.connect(redis)) as connection:
@@ -61,7 +62,7 @@ def forget(
         raise SetupError(f"The image may still be in {' and '.join(failed)}: run this again.")
 
     topics = run(settings, kafka.describe_topics(settings, settings.topics))
-    width = max(map(len, topics))
+    width = max(map(len, topics), default=0)
     print("Kafka cannot delete one record, so these may remain:")
     for topic, what, until in remains(settings, topics, moderation.now()):
         print(f"  {topic:<{width}}  {what}, {until}")

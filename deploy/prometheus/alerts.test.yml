@@ -292,6 +292,36 @@ tests:
               summary: a lacks moderators' latest decisions.
               runbook: docs/monitoring.md#memetagbankbehind
 
+  - name: a worker starts with no bank topic
+    interval: 1m
+    input_series:
+      - series: memetag_bank_missing{job="memetag", instance="a"}
+        values: 0x4 1x10
+    alert_rule_test:
+      - {alertname: MemetagBankMissing, eval_time: 6m}
+      - alertname: MemetagBankMissing
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: A worker found no bank topic, and applies no moderator's decision.
+              runbook: docs/monitoring.md#memetagbankmissing
+
+  - name: feedback piles up
+    interval: 1m
+    input_series:
+      - series: memetag_feedback_lag{job="memetag", instance="a"}
+        values: 0x4 40x10
+    alert_rule_test:
+      - {alertname: MemetagFeedbackBehind, eval_time: 9m}
+      - alertname: MemetagFeedbackBehind
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: Moderators' decisions are waiting to be applied.
+              runbook: docs/monitoring.md#memetagfeedbackbehind
+
   - name: one decision is malformed
     interval: 1m
     input_series:

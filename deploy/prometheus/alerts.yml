@@ -96,6 +96,22 @@ groups:
           summary: "{{ $labels.instance }} lacks moderators' latest decisions."
           runbook: docs/monitoring.md#memetagbankbehind
 
+      - alert: MemetagBankMissing
+        expr: max(memetag_bank_missing{job="memetag"}) == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: A worker found no bank topic, and applies no moderator's decision.
+          runbook: docs/monitoring.md#memetagbankmissing
+
+      - alert: MemetagFeedbackBehind
+        expr: sum(memetag_feedback_lag{job="memetag"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Moderators' decisions are waiting to be applied.
+          runbook: docs/monitoring.md#memetagfeedbackbehind
+
       - alert: MemetagFeedbackRefused
         expr: sum(increase(memetag_feedback_total{job="memetag", result="refused"}[30m])) > 0
         labels: {severity: warning}

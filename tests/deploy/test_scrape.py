@@ -104,6 +104,7 @@ def load(rig, worker, api):
         return all(api.query(f"sum(rate(memetag_{name}[5m])) > 0") for name in late)
 
     until(seen)
+    until(lambda: api.query("memetag_consumer_lag"))  # which is measured only once a second
 
 
 def nodes(query):

@@ -83,13 +83,10 @@ def test_a_listed_hash_blocks_only_by_choice(opted_in, decision):
     assert bank.match(OTHER, seen()).decision == ("review" if opted_in else "allow")
 
 
-def test_the_latest_decision_wins_in_whatever_order_they_come():
-    decisions = [entry("block", 1), entry("allow", 2)]
-    for order in (decisions, decisions[::-1]):
-        bank = bank_of(*order)
-        assert ruling(bank, IMAGE, seen()) == ("allow", "exact")
-        assert ruling(bank, OTHER, seen()) is None
-        assert not bank.put(decisions[0])
+def test_an_allow_that_replaces_a_block_frees_its_copies():
+    bank = bank_of(entry("block", 1), entry("allow", 2))
+    assert ruling(bank, IMAGE, seen()) == ("allow", "exact")
+    assert ruling(bank, OTHER, seen()) is None
 
 
 def test_a_cleared_copy_stays_cleared_until_a_later_block():

@@ -28,7 +28,7 @@ def test_an_image_or_its_hash_names_the_same_entry():
         parse(sha256=f" {SHA256.upper()}", decision="Block", labels=None, decided_at=""),
         parse(sha256=None, image_base64=f"data:image/png;base64,{INLINE}"),
     ]
-    first, second = (record.entry(NOON, SEEN) for record in records)
+    first, second = (record.entry(NOON).completed(SEEN.pdq, SEEN.text) for record in records)
     assert first == second
     assert (first.key, first.pdq, first.text, first.decided_at) == (SHA256, A, "words", NOON)
 
@@ -36,12 +36,22 @@ def test_an_image_or_its_hash_names_the_same_entry():
 def test_a_verdict_with_its_decision_changed_is_feedback():
     judge = Judge(model="m", policy=Policy(review={}, block={}))
     verdict = judge.verdict(Envelope(id="a"), SHA256, SEEN).model_dump(mode="json")
-    assert parse(**verdict | {"decision": "block"}).entry(NOON) == parse().entry(NOON, SEEN)
+    sent_back = parse(**verdict | {"decision": "block", "labels": {"target": "a guess"}})
+    assert sent_back.entry(NOON) == parse().entry(NOON).completed(SEEN.pdq, SEEN.text)
 
 
 def test_a_plain_picture_and_an_allow_keep_no_hash():
     assert parse(pdq=A, pdq_quality=49).entry(NOON).pdq is None
-    assert parse(decision="allow").entry(NOON, SEEN).pdq is None
+    assert parse().entry(NOON).completed(Pdq(hash=A, quality=49), "").pdq is None
+    assert parse(decision="allow", pdq=A).entry(NOON).pdq is None
+
+
+@pytest.mark.parametrize("sent", [None, datetime(2999, 1, 1, tzinfo=UTC)])
+def test_with_no_usable_timestamp_only_decided_at_dates_a_record(sent):
+    assert parse(decided_at="2020-01-01").dated(sent) == datetime(2020, 1, 1, tzinfo=UTC)
+    for record in (parse(), parse(decided_at="2999-01-01")):
+        with pytest.raises(BadPost, match="clock"):
+            record.dated(sent)
 
 
 @pytest.mark.parametrize(
@@ -66,6 +76,7 @@ def test_times(written, hour):
         ({"sha256": A, "image_base64": INLINE}, "not that of image_base64"),
         ({"image_base64": "!"}, "not valid base64"),
         ({"decided_at": "0001-01-01T00:00:00+10:00"}, "year"),
+        ({"decided_at": "1970-01-01T00:00:00+10:00"}, "year"),
         ({"text": "\ud800"}, "JSON"),
     ],
 )

@@ -1,12 +1,15 @@
-"""TLS, mutual TLS and SASL against a broker of its own, which is also stopped and restarted."""
+"""TLS, SASL and ACLs against a broker of its own, which is also stopped and restarted."""
 
 import asyncio
 import os
 import signal
+import uuid
 
 import pytest
 import trustme
 from confluent_kafka.admin import (
+    AclBinding,
+    NewTopic,
     ScramCredentialInfo,
     ScramMechanism,
     UserScramCredentialUpsertion,
@@ -23,8 +26,9 @@ from memetag.local import stack as local
 from memetag.local.process import claim_port
 from memetag.local.servers import Redis
 from memetag.models.errors import SetupError
-from memetag.stream import kafka
-from memetag.stream.settings import KafkaSettings
+from memetag.stream import kafka, moderation
+from memetag.stream.settings import KafkaSettings, WorkerSettings
+from memetag.stream.worker import _prepare_bank
 
 PASSWORD = "hunter2-for-kafka"
 LOGIN = {"kafka_username": "memetag", "kafka_password": PASSWORD}
@@ -58,6 +62,9 @@ def stack(cache_dir, pem, addresses):
         "listeners": ",".join(f"{name}://{address}" for name, address in addresses.items()),
         "listener.security.protocol.map": ",".join(map(":".join, protocols.items())),
         "auto.create.topics.enable": "false",
+        "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+        "allow.everyone.if.no.acl.found": "true",
+        "super.users": "User:ANONYMOUS",
         "ssl.keystore.type": "PEM",
         "ssl.keystore.location": pem / "server",
         "ssl.truststore.type": "PEM",
@@ -149,6 +156,51 @@ def test_a_worker_uses_sasl_and_tls_to_kafka_and_tls_and_a_password_to_redis(
         until(lambda: sum(rig.committed().values()) > 2)
     assert "hunter" not in worker.log + worker.get("/metrics")[1]
     assert "private" not in worker.log
+
+
+@pytest.fixture
+def locked_down(rig, addresses):
+    """Settings for a user who may create no topic, and has only this right on the bank's name."""
+
+    def settings(right):
+        bank = uuid.uuid4().hex
+        rules = [
+            AclBinding("broker", "kafka-cluster", "literal", "User:memetag", "*", "create", "deny"),
+            AclBinding("topic", bank, "literal", "User:memetag", "*", right, "allow"),
+        ]
+        for future in rig.admin.create_acls(rules).values():
+            future.result()
+        login = {"brokers": addresses["CLEAR"], "kafka_cleartext_password": True, **LOGIN}
+        return rig.settings | login | {"bank_topic": bank}
+
+    return settings
+
+
+def test_a_worker_goes_without_a_bank_that_is_absent_unless_it_is_asked_for(rig, locked_down):
+    given = locked_down("describe")
+    worker = rig.worker(**given)
+    assert rig.judge(b"fine")["decision"] == "allow"
+    assert worker.metric("memetag_bank_missing") == 1
+    assert "WARNING memetag.stream.worker: Moderators' decisions are not applied" in worker.log
+    with pytest.raises(SetupError, match="Cannot create"):
+        asyncio.run(_prepare_bank(WorkerSettings(**given, use_bank=True)))
+
+
+def test_a_bank_that_acls_hide_is_not_taken_for_absent(locked_down):
+    settings = WorkerSettings(**locked_down("alter_configs"))
+    with pytest.raises(SetupError, match="--no-use-bank"):
+        asyncio.run(_prepare_bank(settings))
+    with pytest.raises(SetupError, match="no topic"):
+        asyncio.run(moderation.forget(settings, "0" * 64, use_bank=True))
+    assert asyncio.run(moderation.forget(settings, "0" * 64, use_bank=False)) == 0
+
+
+def test_a_bank_whose_retention_cannot_be_read_is_warned_of(rig, locked_down, caplog):
+    settings = WorkerSettings(**locked_down("read"))
+    rig.admin.create_topics([NewTopic(settings.bank_topic, 1)])[settings.bank_topic].result()
+    until(lambda: settings.bank_topic in rig.admin.list_topics(timeout=30).topics)
+    assert asyncio.run(_prepare_bank(settings))
+    assert "grant DescribeConfigs" in caplog.text
 
 
 def test_a_worker_outlives_a_broker_restart(rig, stack):

@@ -3,11 +3,14 @@
 import base64
 import hashlib
 import json
+import tempfile
 import uuid
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import pytest
 import redis
+from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
 from kafka_rig import Rig, json_post, until
 from typer.testing import CliRunner
 
@@ -24,7 +27,7 @@ def rig(stack, stand_in):
     configs = {"verdicts": {"retention.ms": "86400000", "segment.ms": "86400000"}}
     configs["flagged"] = {"retention.ms": "-1"}
     with Rig(stack, partitions=2, environment=stand_in, configs=configs) as rig:
-        rig.worker(), rig.worker()
+        rig.worker(log_format="json"), rig.worker(log_format="json")
 
         def both_judge():
             everywhere(rig, b"hello")
@@ -43,6 +46,13 @@ def memetag(rig):
         return result
 
     return run
+
+
+@pytest.fixture
+def short_folder():
+    """The stand-in reads only 40 letters of an image."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        yield Path(folder)
 
 
 class Meme:
@@ -77,6 +87,13 @@ def send(rig, **fields):
 
 def ago(seconds):
     return (datetime.now(UTC) - timedelta(seconds=seconds)).isoformat()
+
+
+def feedback_committed(rig):
+    asked = [TopicPartition(rig.topics["feedback"], 0)]
+    group = ConsumerGroupTopicPartitions(f"{rig.group}.feedback", asked)
+    (future,) = rig.admin.list_consumer_group_offsets([group]).values()
+    return future.result().topic_partitions[0].offset
 
 
 def compacted(rig):
@@ -152,13 +169,22 @@ def test_the_latest_decision_stands_and_is_what_compaction_would_keep(rig):
     becomes(rig, meme.image, "block")
 
 
-def test_a_producer_whose_clock_is_far_ahead_can_be_overruled(rig):
-    meme, ahead = Meme(), datetime.now(UTC) + timedelta(minutes=30)
-    block = json_post(sha256=meme.sha256, decision="block")
-    rig.producer.produce(rig.topics["feedback"], block, timestamp=int(ahead.timestamp() * 1000))
-    becomes(rig, meme.image, "block")
-    rig.feedback(sha256=meme.sha256, decision="allow")
-    becomes(rig, meme.image, "allow")
+def test_no_decision_waits_for_an_image_and_no_commit_passes_one(rig, short_folder):
+    go = short_folder / "go"
+    slow, queued, urgent = Meme(f"await {go}"), Meme(), Meme()
+    rig.judge(urgent.image)
+    offset = len(rig.all_records("feedback"))
+    for meme in (slow, queued):
+        send(rig, image=meme.image, decision="block")
+    send(rig, sha256=urgent.sha256, decision="block")
+    becomes(rig, urgent.copy, "block")
+    assert total(rig, "memetag_feedback_images") == 2
+    assert feedback_committed(rig) <= offset
+
+    go.touch()
+    becomes(rig, queued.copy, "block")
+    until(lambda: feedback_committed(rig) == offset + 3)
+    assert total(rig, "memetag_feedback_images") == total(rig, "memetag_feedback_lag") == 0
 
 
 def test_bad_feedback_is_dead_lettered_and_what_follows_is_applied(rig, memetag):
@@ -178,6 +204,22 @@ def test_bad_feedback_is_dead_lettered_and_what_follows_is_applied(rig, memetag)
     assert {line["topic"] for line in refusals} == {rig.topics["feedback"]}
     assert len({line["offset"] for line in refusals}) == 3
     assert "secret" not in json.dumps(lines)
+
+
+def test_feedback_with_no_time_that_has_passed_is_refused(rig):
+    meme, ahead = Meme(), datetime.now(UTC) + timedelta(minutes=30)
+    refused = total(rig, "memetag_feedback_total", result="refused")
+    block = json_post(sha256=meme.sha256, decision="block")
+    rig.producer.produce(rig.topics["feedback"], block, "x", timestamp=int(ahead.timestamp() * 1e3))
+    until(lambda: total(rig, "memetag_feedback_total", result="refused") > refused)
+    assert everywhere(rig, meme.image) == {"allow"}
+
+
+def test_an_allow_covers_the_overlay_text_that_it_is_given(rig, memetag):
+    meme = Meme()
+    memetag("bank", "add", "allow", meme.sha256, "--overlay-text=harm, some say")
+    becomes(rig, json_post(meme.image, overlay_text="harm, some say"), "allow")
+    assert everywhere(rig, json_post(meme.image, overlay_text="other harm")) == {"review"}
 
 
 def test_add_list_export_and_remove(rig, memetag, tmp_path):
@@ -259,6 +301,18 @@ def test_forget(rig, stack, memetag, tmp_path):
     assert WORDS.encode() not in compacted(rig)[meme.sha256]
     with redis.Redis.from_url(stack.redis.url) as cache:
         assert cache.keys(f"*{kept.sha256}*") and not cache.keys(f"*{meme.sha256}*")
+
+    send(rig, sha256=meme.sha256, decision="allow")
+    (row,) = (row for row in memetag("bank", "export").stdout.splitlines() if meme.sha256 in row)
+    assert "image_base64" not in row
+
+
+def test_forget_needs_no_bank_topic(rig, stack, tmp_path):
+    flags = [*rig.flags(), f"--bank-topic={rig.group}.none", f"--redis-url={stack.redis.url}"]
+    arguments = ["forget", "0" * 64, *flags, f"--cache-dir={tmp_path}"]
+    result = CliRunner().invoke(application(arguments), arguments, catch_exceptions=False)
+    assert "Deleted from the bank: 0" in result.stdout
+    assert f"{rig.group}.none" not in rig.admin.list_topics(timeout=30).topics
 
 
 def test_forget_does_what_it_can_when_redis_fails(rig, stack, memetag, tmp_path):

@@ -111,6 +111,48 @@ def test_a_bundle_that_fails_to_load_is_refused(rig, shelf, worker, good, orders
     until(lambda: not worker.metric("memetag_bundle_refused"))
 
 
+def test_a_rollback_takes_effect_though_the_bundle_in_use_crashes_the_models(
+    rig, shelf, worker, good, tmp_path
+):
+    go = tmp_path / "go"
+    go.touch()
+    target = shelf.point(f"on-load await {go}")
+    until(lambda: worker.metric("memetag_model_info", model=target))
+    rig.judge(image := target.encode())
+    bad = shelf.point("on-features segfault")
+    until(lambda: worker.metric("memetag_model_info", model=bad))
+    refused = worker.metric("memetag_bundle_changes_total", result="refused")
+    restarts = worker.metric("memetag_model_restarts_total")
+
+    go.unlink()
+    shelf.rollback()
+    until(lambda: worker.log.count(f"Loading {target}") == 2)
+    rig.post("during the load", image)
+    until(lambda: worker.metric("memetag_model_restarts_total") > restarts)
+    go.touch()
+    (verdict,) = rig.wait("during the load")
+    assert (verdict["model"], verdict["decision"]) == (target, "allow")
+    assert worker.metric("memetag_bundle_changes_total", result="refused") == refused
+
+
+def test_a_load_that_hangs_holds_up_no_later_promotion(rig, shelf, worker, good):
+    hanging = shelf.point("on-load sleep 3000")
+    until(lambda: f"Loading {hanging}" in worker.log)
+    later = shelf.point("0.3")
+    until(lambda: fresh(rig) == (later, 0.3))
+
+
+def test_a_load_that_hangs_is_refused_in_the_end(stack, stand_in, tmp_path):
+    shelf = Shelf(tmp_path / "registry")
+    first = shelf.point("0.2")
+    with Rig(stack, environment=stand_in) as rig:
+        worker = rig.worker(registry=shelf.root, load_timeout=0.5, use_bank=False).ready()
+        shelf.point("on-load sleep 3000")
+        until(lambda: worker.metric("memetag_bundle_refused", pointer="current"))
+        assert fresh(rig) == (first, 0.2)
+        assert "--load-timeout" in worker.log
+
+
 def test_a_registry_that_cannot_be_read_changes_nothing(rig, shelf, worker, good):
     away = shelf.root.rename(shelf.root.with_name("away"))
     until(lambda: worker.metric("memetag_bundle_refused"))

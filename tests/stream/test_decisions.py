@@ -43,10 +43,23 @@ def test_the_latest_stands_in_any_order_and_a_loser_that_comes_last_is_noticed(k
     assert bool(decisions.misordered) == (log[-1] != changes[-1])
 
 
-@pytest.mark.parametrize(("winner", "loser"), [("seen", "block"), ("remove", "seen")])
+@pytest.mark.parametrize(
+    ("winner", "loser"), [("seen", "block"), ("remove", "seen"), ("block", "allow")]
+)
 def test_at_one_moment(winner, loser):
     winner, loser = change(winner, 1), change(loser, 1)
     assert read(winner, loser).standing(KEY) == read(loser, winner).standing(KEY) == winner
+
+
+def test_two_moderators_at_one_moment_leave_the_same_entry_in_either_order():
+    both = [change("block", 1).model_copy(update={"moderator": name}) for name in "ab"]
+    assert read(*both).standing(KEY) == read(*reversed(both)).standing(KEY)
+
+
+@pytest.mark.parametrize("kind", ["block", "remove"])
+def test_a_record_from_the_end_of_the_calendar_is_ignored(kind):
+    late = change(kind, 0).to_bytes().replace(b"1970-01-01T00:00:00Z", b"9999-12-31T23:00:00-05:00")
+    assert read(change("allow", 1), late).standing(KEY) == change("allow", 1)
 
 
 def test_only_a_block_inherits_what_was_seen():

@@ -128,6 +128,14 @@ def test_a_missing_topic_is_a_fault_and_is_not_made(stack, examine):
     assert examine(bank_topic=name, use_bank=False) == []
 
 
+def test_an_absent_bank_is_a_fault_only_if_it_is_asked_for(examine):
+    name = uuid.uuid4().hex
+    (line,) = examine(bank_topic=name)
+    assert line.startswith(f"warning topic {name}: does not exist")
+    (line,) = examine(bank_topic=name, use_bank=True)
+    assert line.startswith(f"fault topic {name}: is missing")
+
+
 def test_what_only_a_larger_cluster_shows():
     topic = Topic(name="memetag.posts", partitions=1, replication=1, leaderless=1, configs={})
     remarks = judge_topic(WorkerSettings(), topic, brokers=3)

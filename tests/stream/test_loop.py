@@ -83,7 +83,7 @@ def test_the_whole_loop(stack, run_memetag, cache_dir, tmp_path):
         traffic = [
             draw_meme(f"{words} the tent", seed=7) for words in ("storm wrecks", "picnic near")
         ]
-        numbers, ids = itertools.count(), []
+        numbers, ids, unseen = itertools.count(), [], {}
 
         def under_load(model, *command):
             running = beside.submit(memetag, "models", *command)
@@ -92,6 +92,11 @@ def test_the_whole_loop(stack, run_memetag, cache_dir, tmp_path):
                 for n in itertools.islice(numbers, 20):
                     ids.append(f"load-{n}")
                     rig.post(ids[-1], traffic[n % 2])
+                if running.done():  # the swap is near, so keep the models at work
+                    id = f"unseen-{len(unseen)}"
+                    unseen[id] = draw_meme(f"a walk on day {len(unseen)}", seed=200 + len(unseen))
+                    rig.post(id, unseen[id])
+                    rig.wait(id)
                 changed = rig.wait(ids[-1])[0]["model"] == model
                 return running.done() and running.result() and changed
 
@@ -105,9 +110,11 @@ def test_the_whole_loop(stack, run_memetag, cache_dir, tmp_path):
         under_load(first["model"], "rollback")
 
         verdicts = rig.wait(*ids)
-        assert all(len(rig.verdicts()[id]) == 1 for id in ids)
+        assert all(len(rig.verdicts()[id]) == 1 for id in [*ids, *unseen])
+        assert all(rig.judge(image)["cached"] for image in unseen.values())
         scores = {(v["model"], v["sha256"], v["scores"]["harmful"]) for v in verdicts}
         assert len(scores) == len({score for *_, score in scores}) == 4  # 2 bundles, 2 images
-        assert worker.metric("memetag_stage_seconds_count", stage="encode_image") == 3 + 2
+        encoded = worker.metric("memetag_stage_seconds_count", stage="encode_image")
+        assert unseen and encoded == 3 + 2 + len(unseen)
         assert worker.metric("memetag_model_restarts_total") == 0
         assert rig.all_records("dead_letters") == []

@@ -8,9 +8,11 @@ import pytest
 from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic
 from kafka_rig import until
 
+from memetag.models.errors import SetupError
 from memetag.stream import kafka
-from memetag.stream.settings import MAX_MESSAGE_BYTES, KafkaSettings
+from memetag.stream.settings import MAX_MESSAGE_BYTES, KafkaSettings, WorkerSettings
 from memetag.stream.topics import LayoutSettings, plan
+from memetag.stream.worker import _prepare_bank
 
 ROLES = ("posts", "verdicts", "flagged", "dead_letters", "retries", "feedback", "bank")
 DAY = 86_400_000
@@ -113,3 +115,11 @@ def test_a_records_longest_stay_is_read_from_the_broker(stack, admin, names, con
     found = asyncio.run(kafka.describe_topics(stack.settings, [names["posts"], names["bank"]]))
     assert list(found) == [names["posts"]]
     assert found[names["posts"]].longest_stay == (days and timedelta(days=days))
+
+
+def test_a_worker_refuses_a_bank_that_deletes_by_size(stack, admin, names):
+    configs = {"cleanup.policy": "compact,delete", "retention.ms": "-1", "retention.bytes": "9999"}
+    make(admin, names["bank"], 1, configs)
+    settings = WorkerSettings(brokers=stack.kafka.address, bank_topic=names["bank"])
+    with pytest.raises(SetupError, match="would delete"):
+        asyncio.run(_prepare_bank(settings))

@@ -33,7 +33,8 @@ def web():
 def rig(stack, stand_in, web):
     small = {"dead_letters": {"max.message.bytes": "10000"}}
     with Rig(stack, environment=stand_in, configs=small) as rig:
-        rig.worker(url_hosts=web.host, block_threshold=0.8, max_block_rate=0.003, log_level="debug")
+        logs = {"log_level": "debug", "log_format": "json"}
+        rig.worker(url_hosts=web.host, block_threshold=0.8, max_block_rate=0.003, **logs)
         yield rig
 
 

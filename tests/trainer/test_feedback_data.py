@@ -52,6 +52,12 @@ def test_the_latest_label_of_each_image_is_used_and_gone_ones_are_named(tmp_path
     assert "first.jsonl:11: decision" in caplog.text
 
 
+def test_at_one_moment_a_block_wins_as_in_the_bank(tmp_path):
+    both = [record(b"a", decision, "00", inline=True) for decision in ("block", "allow")]
+    for order in (both, both[::-1]):
+        assert labels([write(tmp_path / "feedback.jsonl", *order)]) == {b"a": (True, {})}
+
+
 @pytest.fixture
 def data(tmp_path):
     for name in "ab":
