@@ -102,7 +102,7 @@ def convolutions_as_products(model: onnx.ModelProto, channels: int) -> list[str]
 
 def _in_a_block(kernel: onnx.TensorProto, channels: int) -> bool:
     narrow, wide = sorted(kernel.dims[:2])
-    return kernel.dims[2:] == [1, 1] and narrow >= channels and wide <= 2 * narrow
+    return bool(kernel.dims[2:] == [1, 1] and narrow >= channels and wide <= 2 * narrow)
 
 
 def quantise(model: onnx.ModelProto, nodes: list[str], file: Path) -> None:

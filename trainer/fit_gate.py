@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.stats import binom
 from sklearn.cross_decomposition import CCA
 from sklearn.decomposition import PCA
 from sklearn.metrics import roc_auc_score
@@ -51,13 +50,13 @@ def fit_gate(
     margins, distances = (x.numpy() for x in gate(*held_out))
     is_meme = np.array(truth, bool)
     found = provenance((s.example for s in train), margins.tolist(), truth)
-    lowest = lowest_to_pass(margins[is_meme], settings.gate_recall)
+    lowest = np.quantile(margins[is_meme], 1 - settings.gate_recall)
     part = GatePart(
         kind=settings.gate,
         encoder=encoder.name,
         width=image.shape[1],
         # A meme that is dropped is never scored, so the gate errs towards passing.
-        threshold=min(0.5, found["calibration"](lowest)),
+        threshold=min(0.5, found["calibration"](float(lowest))),
         memes_are="near" if distances[is_meme].mean() < distances[~is_meme].mean() else "far",
         components=sizes[0],
         support_vectors=sizes[1],
@@ -65,15 +64,6 @@ def fit_gate(
     )
     precision = torch.float16 if settings.gate == "siamese" else torch.float32
     return Fitted(part, {GATE: serialise(gate, precision)})
-
-
-def lowest_to_pass(margins: np.ndarray, recall: float) -> float:
-    """The highest of these that, with 95% confidence, `recall` of all memes reach; or the lowest.
-
-    The sample's own quantile would fall short of `recall` half of the time.
-    """
-    dropped = int(binom.ppf(0.05, len(margins), 1 - recall))
-    return float(np.sort(margins)[max(0, dropped - 1)])
 
 
 def thumbnails(samples: Sequence[Sample], encoder: Encoder, sampler: Sampler) -> list[Sample]:

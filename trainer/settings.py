@@ -31,7 +31,10 @@ class TrainSettings(RuntimeSettings):
     )
     gate: Literal["siamese", "cca"] = Field(default="siamese", description="Which gate to train.")
     gate_recall: float = Field(
-        default=0.99, gt=0, le=1, description="The share of memes that the gate is to pass."
+        default=0.99,
+        gt=0,
+        le=1,
+        description="The share of validation memes that the gate passes.",
     )
     epochs: int = Field(default=4, ge=1, description="MemeTAG's passes over the data.")
     margin: float = Field(default=0.1, ge=0, le=1, description="ArcFace's m, in radians.")

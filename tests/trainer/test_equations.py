@@ -11,7 +11,7 @@ from memetag.cli.output import progress
 from memetag.models.features import Embedding
 from memetag.models.memetag import ArcFace, MemeTag
 from memetag.trainer.atin import Atin
-from memetag.trainer.fit_gate import fit_cca_svm, fit_siamese, lowest_to_pass
+from memetag.trainer.fit_gate import fit_cca_svm, fit_siamese
 from memetag.trainer.fit_memetag import joint_loss
 from memetag.trainer.settings import TrainSettings
 from memetag.trainer.tasks import MISSING, classification_loss
@@ -104,11 +104,3 @@ def test_the_cca_gate_learns_whether_the_words_describe_the_picture():
     margin, distance = fit_cca_svm(image[:700], text[:700], is_meme[:700])(image[700:], text[700:])
     assert auroc(margin, is_meme[700:]) > 0.9
     assert auroc(distance, is_meme[700:]) > 0.9
-
-
-def test_the_gates_threshold_reaches_its_recall_on_new_memes_95_times_in_100():
-    samples = np.random.default_rng(0).random((1000, 1000))
-    # For uniform margins, a threshold is also the share that it drops.
-    dropped = np.array([lowest_to_pass(margins, 0.99) for margins in samples])
-    assert 0.95 <= (dropped <= 0.01).mean() < 0.995
-    assert lowest_to_pass(np.array([3.0, 1.0, 2.0]), 0.99) == 1
