@@ -46,3 +46,9 @@ def run_memetag():
         )
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def _unthinned_log(caplog):
+    """A command that runs in this process puts its filter on pytest's handler, which is reused."""
+    caplog.handler.filters.clear()
