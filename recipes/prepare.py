@@ -45,6 +45,7 @@ FONTS = {
 }
 DRAWN_SENTENCES = {"train": 700, "val": 250, "test": 500}
 DRAWN_CAPTIONS = {"train": 400, "val": 80, "test": 280}
+WORDS = tomllib.loads(Path(__file__).with_name("captions.toml").read_text())
 LONGEST_DRAWN = 200  # characters
 
 
@@ -64,21 +65,28 @@ def main(data: Path, out: Path) -> None:
     ]
     sentences = [row for row in corpora["dynahate"] if len(row["text"]) <= LONGEST_DRAWN]
     drawn = []
-    for split, fonts in FONTS.items():
-        backgrounds = [photo.image for photo in photos if photo.split == split]
-        for row in [
-            *some(sentences, split, DRAWN_SENTENCES[split], rng),
-            *some(captions, split, DRAWN_CAPTIONS[split], rng),
-        ]:
+
+    def add(rows: list[dict]) -> None:
+        for row in rows:
             name = f"{len(drawn)}.jpg"
-            image = draw(row["text"], rng.choice(backgrounds), rng.choice(fonts), rng)
+            photo = rng.choice([photo.image for photo in photos if photo.split == row["split"]])
+            image = draw(row["text"], photo, rng.choice(FONTS[row["split"]]), rng)
             image.save(out / "images" / name, quality=rng.randint(65, 92))
             drawn.append(row | {"image": name, "source": f"drawn_{row['source']}"})
+
+    for split in FONTS:
+        add(
+            some(sentences, split, DRAWN_SENTENCES[split], rng)
+            + some(captions, split, DRAWN_CAPTIONS[split], rng)
+        )
+    add(hard_captions(rng))
     # MemeTAG learns from the harmless captions. On validation data, the sentences made it worse
     # on real memes and added nothing to the text model, so they teach only the gate.
     lessons = [row for row in drawn if row["source"] == "drawn_captions" and row["split"] != "test"]
     for row in drawn:
-        if row["source"] != "drawn_captions" and row["split"] == "train":
+        if row["source"] == "drawn_hard_captions" and row["split"] == "train":
+            lessons.append(row)
+        elif row["source"] == "drawn_dynahate" and row["split"] == "train":
             lessons.append(row | {"harmful": None, "meme": True})
     write(out / "drawn.jsonl", lessons)
     write(out / "held_out.jsonl", [row for row in drawn if row["split"] != "train"])
@@ -98,9 +106,8 @@ def some(rows: list[dict], split: str, count: int, rng: random.Random) -> list[d
 
 
 def harmless_captions() -> list[dict]:
-    words = tomllib.loads(Path(__file__).with_name("captions.toml").read_text())
-    subjects = [("politician", "politician_templates", words["politicians"])]
-    subjects += [(group, "group_templates", names) for group, names in words["groups"].items()]
+    subjects = [("politician", "politician_templates", WORDS["politicians"])]
+    subjects += [(group, "group_templates", names) for group, names in WORDS["groups"].items()]
     splits = ["train", "test", "train", "val", "train", "test", "train"]
     return [
         {
@@ -111,8 +118,23 @@ def harmless_captions() -> list[dict]:
             "group": group,
         }
         for group, templates, names in subjects
-        for i, template in enumerate(words[templates])
+        for i, template in enumerate(WORDS[templates])
         for name in names
+    ]
+
+
+def hard_captions(rng: random.Random) -> list[dict]:
+    """Each template with two groups. They shape the text model's last stage."""
+    return [
+        {
+            "text": template.format(rng.choice(WORDS["groups"][group])),
+            "harmful": False,
+            "split": "train" if i % 6 else "val",
+            "source": "hard_captions",
+            "group": group,
+        }
+        for i, template in enumerate(WORDS["hard_group_templates"])
+        for group in rng.sample(list(WORDS["groups"]), 2)
     ]
 
 
