@@ -131,11 +131,14 @@ def _convert(architecture: str, pretrained: str, folder: Path) -> None:
     tokenizer.save(str(folder / "tokenizer.json"))
 
     photos = np.stack([resize(p, image.side, image.side) for p in load_sample_images().images])
-    in_image = int8.convert(image, photos, None, folder / "image.onnx")
+    in_image = int8.convert(image, photos, None, folder / "image.onnx", "all")
     ids = Windows(tokenizer, context)(_SENTENCE)[0]
     if not text.causal:
         ids = np.pad(ids, (0, context - len(ids)), constant_values=padding_id)
-    in_text = int8.convert(text, ids[None], context if text.causal else None, folder / "text.onnx")
+    # With all, one sentence can look faithful while others fall to a cosine of 0.87.
+    in_text = int8.convert(
+        text, ids[None], context if text.causal else None, folder / "text.onnx", "most"
+    )
     shapes = _Shapes(
         side=image.side,
         context=context,

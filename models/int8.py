@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
+from itertools import dropwhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -22,7 +23,7 @@ _FAITHFUL = 0.95  # the cosine between an 8-bit embedding and the exact one
 
 
 def convert(
-    encoder: torch.nn.Module, examples: Array, longest: int | None, file: Path
+    encoder: torch.nn.Module, examples: Array, longest: int | None, file: Path, at_most: EightBits
 ) -> EightBits:
     """Write an encoder with as many of its products in 8 bits as leave its vectors faithful.
 
@@ -35,7 +36,7 @@ def convert(
     widths = products(model)
     not_narrowing = [name for name, (inner, outer) in widths.items() if inner <= 2 * outer]
     choices: dict[EightBits, list[str]] = {"all": list(widths), "most": not_narrowing}
-    for share, nodes in choices.items():
+    for share, nodes in dropwhile(lambda choice: choice[0] != at_most, choices.items()):
         quantise(deepcopy(model), nodes, file)
         if (np.stack(CpuNetwork(file)(list(examples))) * exact).sum(axis=1).min() >= _FAITHFUL:
             return share

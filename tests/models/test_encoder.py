@@ -72,7 +72,7 @@ class Outliers(torch.nn.Module):
 def test_only_layers_that_bear_it_go_into_eight_bits(tmp_path, size, in_eight_bits):
     torch.manual_seed(0)
     network, file = Outliers(size).eval().requires_grad_(False), tmp_path / "model.onnx"
-    int8.convert(network, torch.randn(2, 2, 32).numpy(), None, file)
+    int8.convert(network, torch.randn(2, 2, 32).numpy(), None, file, "all")
     assert [n.op_type for n in onnx.load(file).graph.node].count("MatMulInteger") == in_eight_bits
     x = torch.randn(1, 2, 32)
     assert CpuNetwork(file)(list(x.numpy()))[0] @ network(x)[0].numpy() > 0.99
