@@ -49,10 +49,12 @@ class Pipeline:
         self.bundle = bundle
         self.runtime = runtime
         self.judge = Judge(model=bundle.name, policy=policy)
-        self.heads = Heads(bundle, runtime.device)
+        self._pool = ThreadPoolExecutor(runtime.threads, "memetag")
+        heads = self._pool.submit(Heads, bundle, runtime.device)  # while the encoders load
         self.ocr = Ocr(OcrNetworks.load(runtime))
         self.gate_encoder = Encoder.load(manifest.gate.encoder, runtime)
         self.meme_encoder = Encoder.load(manifest.memetag.encoder, runtime)
+        self.heads = heads.result()
         self.features_fingerprint = fingerprint(
             self.ocr.fingerprint, self.gate_encoder.fingerprint, self.meme_encoder.fingerprint
         )
@@ -60,7 +62,6 @@ class Pipeline:
             self.features_fingerprint, bundle.digest, gate_sample_rate
         )
         self._gate_sample_rate = gate_sample_rate
-        self._pool = ThreadPoolExecutor(runtime.threads, "memetag")
 
     @classmethod
     def load(cls, settings: ModelSettings) -> Self:
