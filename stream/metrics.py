@@ -70,26 +70,20 @@ GPU_MEMORY_USED = Gauge("memetag_gpu_memory_used_bytes", "In use on the card. 0 
 GPU_MEMORY_TOTAL = Gauge("memetag_gpu_memory_total_bytes", "The card's memory. 0 on a CPU.")
 
 # A series that first appears at 1 shows no increase, so an alert would miss its first event.
-for _decision in get_args(Decision):
-    VERDICTS.labels(_decision)
-for _result in ("meme", "not_meme"):
-    GATE.labels(_result)
-for _result in ("scores", "features", "in_flight", "miss"):
-    CACHE.labels(_result)
-for _cause in ("unavailable", "garbage"):
-    CACHE_ERRORS.labels(_cause)
-for _result in ("applied", "stale", "refused"):
-    FEEDBACK.labels(_result)
-for _decision in ("allow", "review", "block"):
-    BANK_MATCHES.labels(_decision)
-for _result in ("harmless", "miss"):
-    GATE_SAMPLES.labels(_result)
-for _result in ("agree", "stricter", "laxer", "skipped"):
-    SHADOW.labels(_result)
-for _result in ("swapped", "refused"):
-    BUNDLE_CHANGES.labels(_result)
-for _pointer in ("current", "shadow"):
-    BUNDLE_REFUSED.labels(_pointer)
+for _metric, _values in (
+    (VERDICTS, get_args(Decision)),
+    (GATE, ("meme", "not_meme")),
+    (CACHE, ("scores", "features", "in_flight", "miss")),
+    (CACHE_ERRORS, ("unavailable", "garbage")),
+    (FEEDBACK, ("applied", "stale", "refused")),
+    (BANK_MATCHES, ("allow", "review", "block")),
+    (GATE_SAMPLES, ("harmless", "miss")),
+    (SHADOW, ("agree", "stricter", "laxer", "skipped")),
+    (BUNDLE_CHANGES, ("swapped", "refused")),
+    (BUNDLE_REFUSED, ("current", "shadow")),
+):
+    for _value in _values:
+        _metric.labels(_value)
 
 
 def count(verdicts: Sequence[Verdict], publishing_seconds: float) -> None:
