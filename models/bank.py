@@ -8,13 +8,23 @@ from typing import Literal, NamedTuple
 from pydantic_core import from_json, to_json
 
 from memetag.models.assessment import Assessment
-from memetag.models.bank_entry import MIN_QUALITY, PDQ_KEY, Entry, Match, Ruling
+from memetag.models.bank_entry import (
+    KEY,
+    MIN_QUALITY,
+    PDQ_KEY,
+    Entry,
+    Match,
+    Ruling,
+    entry_key,
+    image_of,
+)
 from memetag.models.bank_index import PdqIndex
 from memetag.models.bank_text import agreement
 from memetag.models.errors import BadPost
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
+_HASH_BYTES = 32
 _REMEMBERED = 4096  # searches, so that a repost needs none
 
 
@@ -39,6 +49,8 @@ class Bank:
     def __init__(self, *, block_near_matches: bool = False) -> None:
         self._block_near_matches = block_near_matches
         self._rows: dict[bytes, bytes] = {}
+        self._captions: dict[bytes, set[bytes]] = {}  # each image's keys that name an overlay_text
+        self._unhashed: set[bytes] = set()  # those of them that are blocks with no hash
         self._index = PdqIndex()
         self._nearest = lru_cache(_REMEMBERED)(self._search)
 
@@ -52,14 +64,23 @@ class Bank:
         packed = _packed(key)
         return self._entry(packed) if packed in self._rows else None
 
+    def captions(self, sha256: str, *, unhashed: bool = False) -> list[Entry]:
+        """The image's entries that name an `overlay_text`, or only the blocks that lack a hash."""
+        keys = self._captions.get(_packed(sha256), set())
+        return [self._entry(key) for key in sorted(keys & self._unhashed if unhashed else keys)]
+
     def put(self, entry: Entry) -> None:
-        """In place of any entry on the same image, even a later one."""
+        """In place of any entry with the same key, even a later one."""
         key, microseconds = _packed(entry.key), (entry.decided_at - _EPOCH) // _MICROSECOND
         if key in self._rows:
             self.remove(entry.key)
         slot = self._index.add(key, entry.pdq) if entry.pdq and entry.decision == "block" else None
-        row = (entry.decision, microseconds, entry.moderator, entry.labels, slot, entry.text)
+        row = (entry.decision, microseconds, entry.moderator, entry.labels, slot, entry.words)
         self._rows[key] = to_json(row)
+        if _has_caption(key):
+            self._captions.setdefault(key[:_HASH_BYTES], set()).add(key)
+            if entry.decision == "block" and slot is None:
+                self._unhashed.add(key)
         self._nearest.cache_clear()
 
     def remove(self, key: str) -> bool:
@@ -70,6 +91,12 @@ class Bank:
         if (slot := self._row(packed).slot) is not None:
             self._index.remove(slot)
         del self._rows[packed]
+        if _has_caption(packed):
+            image = packed[:_HASH_BYTES]
+            self._unhashed.discard(packed)
+            self._captions[image].remove(packed)
+            if not self._captions[image]:
+                del self._captions[image]
         self._nearest.cache_clear()
         return True
 
@@ -82,30 +109,47 @@ class Bank:
     ) -> Match | None:
         if not self._rows or not sha256:
             return None
-        key = _packed(sha256)
-        own = self._row(key) if key in self._rows else None
+        read = "" if isinstance(result, BadPost) else result.text
+        covering = self._exact(sha256, overlay_text, read)
+        own = max(covering, key=lambda m: (m.decided_at, m.decision == "block"), default=None)
         if own and own.decision == "block":
-            return _match(key, own, "exact", "block")
+            return own
         if isinstance(result, BadPost):
             return None
         near = None
         if result.pdq and result.pdq.quality >= MIN_QUALITY:
-            near = self._nearest(result.pdq.hash, result.text)
-        # Other words laid over a cleared picture make another meme.
-        if not own or (overlay_text and overlay_text.split() != (own.text or "").split()):
-            return near
-        if near and near.decision == "block" and near.decided_at > own.decided_at:
+            # OCR cannot have misread an overlay_text, or a known template that has no words.
+            certain = bool(overlay_text) or (not read and _packed(sha256) in self._captions)
+            near = self._nearest(result.pdq.hash, read, certain)
+        if own and near and near.decision == "block" and near.decided_at > own.decided_at:
             # Either a moderator changed their mind, or the blocked image is this one with a small,
             # hateful edit. Only a person can tell.
             return near.model_copy(update={"decision": "review"})
-        return _match(key, own, "exact", "allow")
+        return own or near
 
-    def _search(self, pdq: str, text: str) -> Match | None:
-        """A block before a review, and then the latest."""
+    def _exact(self, sha256: str, overlay_text: str | None, read: str) -> Iterator[Match]:
+        """The entries on these bytes that cover the post: the bare picture's and its caption's."""
+        image = _packed(sha256)
+        if image in self._rows:
+            row = self._row(image)
+            # Other words laid over a cleared picture make another meme.
+            recaptioned = overlay_text and overlay_text.split() != (row.text or "").split()
+            if row.decision == "block" or not recaptioned:
+                yield _match(image, row, "exact", row.decision)
+        if image in self._captions:
+            key = _packed(entry_key(sha256, overlay_text or read))
+            if key in self._captions[image]:
+                row = self._row(key)
+                yield _match(key, row, "exact", row.decision)
+
+    def _search(self, pdq: str, text: str, certain: bool) -> Match | None:
+        """A block before a review, and then the latest. `certain` is whether `text` is exact."""
         found = []
         for key, distance in self._index.near(pdq):
             row = self._row(key)
-            if finding := self._compare(row.text, text):
+            finding = self._compare(row.text, text)
+            another_caption = certain and _has_caption(key) and finding != ("copy", "block")
+            if finding and not another_caption:
                 found.append((finding[1] == "block", row.microseconds, key, distance, finding))
         if not found:
             return None
@@ -129,14 +173,17 @@ class Bank:
 
     def _entry(self, key: bytes) -> Entry:
         row, name = self._row(key), _unpacked(key)
+        caption = row.text if _has_caption(key) else None
         return Entry(
-            sha256=None if name.startswith(PDQ_KEY) else name,
+            version=2 if caption else 1,
+            sha256=None if name.startswith(PDQ_KEY) else image_of(name),
             decision=row.decision,
             decided_at=row.decided_at,
             moderator=row.moderator,
             labels=row.labels,
             pdq=None if row.slot is None else self._index.hash(row.slot),
-            text=row.text,
+            text=None if caption else row.text,
+            overlay_text=caption,
         )
 
 
@@ -159,13 +206,18 @@ def _match(
 
 
 def _packed(key: str) -> bytes:
-    """32 bytes for a sha256 and 33 for a listed hash. What is neither names no entry."""
-    digits = key.removeprefix(PDQ_KEY)
-    try:
-        return bytes.fromhex(digits) + b"p" * (digits != key) if len(digits) == 64 else b""
-    except ValueError:
+    """32 bytes for a sha256, 33 for a listed hash, 64 with a caption, and 0 for what is no key."""
+    if not KEY.fullmatch(key):
         return b""
+    digits = key.removeprefix(PDQ_KEY)
+    return bytes.fromhex(digits.replace("-", "")) + b"p" * (digits != key)
 
 
 def _unpacked(key: bytes) -> str:
-    return key.hex() if len(key) == 32 else f"{PDQ_KEY}{key[:32].hex()}"
+    if _has_caption(key):
+        return key.hex("-", _HASH_BYTES)
+    return key.hex() if len(key) == _HASH_BYTES else f"{PDQ_KEY}{key[:_HASH_BYTES].hex()}"
+
+
+def _has_caption(key: bytes) -> bool:
+    return len(key) == 2 * _HASH_BYTES

@@ -18,13 +18,14 @@ from pydantic import (
 from memetag.models.bank_entry import MIN_QUALITY, Entry, Hex256, Ruling, in_utc
 from memetag.models.base64_image import from_base64
 from memetag.models.errors import BadPost, first_problem
-from memetag.models.post import MAX_TEXT_CHARS
+from memetag.models.post import MAX_TEXT_CHARS, Content
 
 _CLOCK_SKEW = timedelta(minutes=1)
 
 _AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 _Name = Annotated[str, Field(max_length=256)]
 _Text = Annotated[str, Field(max_length=2 * MAX_TEXT_CHARS)]
+_AsInAPost = AfterValidator(lambda text: Content(image=b"", overlay_text=text).overlay_text)
 
 
 class Feedback(BaseModel):
@@ -53,8 +54,10 @@ class Feedback(BaseModel):
     pdq: Annotated[Hex256 | None, _AnyCase] = Field(default=None, description="From the verdict.")
     pdq_quality: int | None = Field(default=None, ge=0, le=100, description="From the verdict.")
     text: _Text | None = Field(default=None, repr=False, description="From the verdict.")
-    overlay_text: _Text | None = Field(
-        default=None, repr=False, description="The post's own, if it had one. It wins over text."
+    overlay_text: Annotated[_Text | None, _AsInAPost] = Field(
+        default=None,
+        repr=False,
+        description="The post's own, if it had one. The decision then covers no other caption.",
     )
 
     @classmethod
@@ -98,6 +101,12 @@ class Feedback(BaseModel):
         """The image's sha256, whether it was given or the image was."""
         return hashlib.sha256(self.image).hexdigest() if self.image else self.sha256 or ""
 
+    @property
+    def content_key(self) -> str:
+        """The `Content.key` of the post that was decided on, for which no image is needed."""
+        words = Content(image=b"", overlay_text=self.overlay_text)
+        return self.key + words.key.removeprefix(words.sha256)
+
     def dated(self, sent: datetime | None) -> datetime:
         """When it was decided, given its record's timestamp. Raises BadPost.
 
@@ -116,6 +125,7 @@ class Feedback(BaseModel):
         quality = self.pdq_quality
         matchable = self.decision == "block" and (quality is None or quality >= MIN_QUALITY)
         return Entry(
+            version=2 if self.overlay_text else 1,
             sha256=self.key,
             decision=self.decision,
             # A clock that runs ahead must not make a decision that nobody can overrule.
@@ -123,5 +133,6 @@ class Feedback(BaseModel):
             moderator=self.moderator,
             labels=self.labels,
             pdq=self.pdq if matchable else None,
-            text=self.overlay_text or self.text,
+            text=None if self.overlay_text else self.text,
+            overlay_text=self.overlay_text,
         )

@@ -13,6 +13,7 @@ from typing import NoReturn
 from aiokafka import AIOKafkaConsumer, TopicPartition, errors
 
 from memetag.models.assessment import Assessment
+from memetag.models.bank_entry import entry_key, image_of
 from memetag.models.feedback import Feedback
 from memetag.models.post import Content, Source
 from memetag.stream import metrics
@@ -40,12 +41,17 @@ class FeedbackImages:
 
     async def offer(self, feedback: Feedback, source: Source) -> None:
         """Waits only for Redis, or for room in a full queue."""
-        key, partition = feedback.key, TopicPartition(source.topic, source.partition)
+        key = entry_key(feedback.key, feedback.overlay_text)
+        partition = TopicPartition(source.topic, source.partition)
         if not self._replica.incomplete(key):
             return
         if not feedback.image:
-            if known := await self._assessor.recall(key):
-                await self._replica.complete(key, known)
+            for content in dict.fromkeys([feedback.content_key, feedback.key]):
+                if self._replica.incomplete(key) and (
+                    known := await self._assessor.recall(content)
+                ):
+                    overlaid = content != feedback.key
+                    await self._replica.complete(feedback.key, known, overlaid=overlaid)
         elif source.offset not in self._offsets[partition]:  # a rebalance brings it again
             self._offsets[partition].add(source.offset)
             await self._queue.put((key, partition, source.offset))
@@ -64,7 +70,7 @@ class FeedbackImages:
             return
         finding = await self._assessor.assess(Content(image=image))
         if isinstance(finding.result, Assessment):
-            await self._replica.complete(key, finding.result)
+            await self._replica.complete(image_of(key), finding.result)
         else:
             log.warning("The block of %s covers no copies: %s", key, finding.result)
 

@@ -7,27 +7,33 @@ from contextlib import aclosing
 from datetime import UTC, datetime
 from itertools import islice
 
-from memetag.models.bank_entry import Entry
+from memetag.models.bank_entry import PDQ_KEY, Entry, entry_key, image_of
 from memetag.models.errors import BadPost, SetupError
 from memetag.models.feedback import Feedback
 from memetag.stream import client, kafka
-from memetag.stream.decisions import Change, Decisions, Removal, inherit
+from memetag.stream.decisions import (
+    FORGOTTEN,
+    REMOVED,
+    Change,
+    Decisions,
+    Removal,
+    inherit,
+    subject,
+)
 from memetag.stream.outbox import TOO_LARGE, Outbox
 from memetag.stream.settings import KafkaSettings
 
 _CHANGES_AT_ONCE = 10_000
-# A removal under a key of its own, since a later decision replaces the one under the sha256.
-_FORGOTTEN = "forgotten:"
 
 log = logging.getLogger(__name__)
 
 
 async def read(settings: KafkaSettings, keys: Iterable[str] | None = None) -> Decisions:
-    """The bank as it stands, or only what it has under `keys`."""
-    decisions, wanted = Decisions(), None if keys is None else {key.encode() for key in keys}
+    """The bank as it stands, or only what bears on `keys` and on their images' other captions."""
+    decisions, wanted = Decisions(), None if keys is None else set(map(subject, keys))
     async with aclosing(client.records(settings, settings.bank_topic)) as records:
         async for record in records:
-            if wanted is None or record.key in wanted:
+            if wanted is None or subject((record.key or b"").decode(errors="replace")) in wanted:
                 decisions.read(record)
     return decisions
 
@@ -43,11 +49,12 @@ async def decide(settings: KafkaSettings, keys: Sequence[str], each: Iterable[Fe
             await producer.send_and_wait(settings.feedback_topic, value, feedback.key.encode())
 
         for given in each:
-            entry = inherit(given.entry(now()), decisions.standing(given.key))
+            entry = given.entry(now())
+            entry = inherit(entry, decisions.standing(entry.key))
             if not decisions.apply(entry):
                 raise SetupError(f"{entry.key} has a decision from the future: check the clocks.")
             await Outbox(producer, settings).bank([entry])
-            dated = given.model_copy(update={"sha256": entry.key, "decided_at": entry.decided_at})
+            dated = given.model_copy(update={"sha256": given.key, "decided_at": entry.decided_at})
             try:
                 await send(dated)
             except TOO_LARGE:
@@ -55,7 +62,7 @@ async def decide(settings: KafkaSettings, keys: Sequence[str], each: Iterable[Fe
                 log.warning(
                     "The image %s is too large for %s, so only its sha256 was sent. A block covers "
                     "its copies once a worker has seen it.",
-                    *(entry.key, settings.feedback_topic),
+                    *(given.key, settings.feedback_topic),
                 )
 
 
@@ -65,8 +72,11 @@ async def add(settings: KafkaSettings, entries: Iterable[Entry]) -> None:
     await _write(settings, entries)
 
 
-async def remove(settings: KafkaSettings, keys: Sequence[str]) -> list[str]:
-    """Gives those that had an entry. The others are marked too, against feedback on its way."""
+async def remove(settings: KafkaSettings, keys: Sequence[str], mark: str = REMOVED) -> list[str]:
+    """Gives the entries that there were. An image's sha256 stands for all its captions too.
+
+    A key with no entry is marked all the same, against feedback on its way.
+    """
     decisions, moment = await read(settings, keys), now()
 
     def removal(key: str) -> Removal:
@@ -75,33 +85,40 @@ async def remove(settings: KafkaSettings, keys: Sequence[str]) -> list[str]:
             removed=key, decided_at=max(moment, standing.decided_at if standing else moment)
         )
 
-    await _write(settings, map(removal, keys))
-    return [key for key in keys if decisions.bank.get(key)]
+    images = [key for key in keys if key == image_of(key) and not key.startswith(PDQ_KEY)]
+    captions = [entry.key for image in images for entry in decisions.bank.captions(image)]
+    entries = dict.fromkeys([*captions, *keys])
+    await _write(settings, map(removal, [*entries, *(mark + image for image in images)]))
+    return [key for key in entries if decisions.bank.get(key)]
 
 
 async def forget(settings: KafkaSettings, sha256: str, *, use_bank: bool) -> int:
-    """Remove the entry, and keep what was sent until now out of exports. Counts the entries."""
+    """Remove the entries, and keep what was sent until now out of exports. Counts the entries."""
     name = settings.bank_topic
     if await kafka.is_absent(settings, name):
         return 0
     if not use_bank and not await kafka.describe_topics(settings, [name]):
         return 0  # ACLs hide whether there is one, and the operator says that there is not
-    return len(await remove(settings, [sha256, _FORGOTTEN + sha256]))
+    return len(await remove(settings, [sha256], FORGOTTEN))
 
 
 async def export(settings: KafkaSettings) -> AsyncGenerator[Feedback, None]:
-    """The decision that stands on each image, with the image if the feedback topic still has it."""
+    """Each decision that stands on an image, with the image if the feedback topic still has it."""
     decisions = await read(settings)
     bank = decisions.bank
-    overlays: dict[str, str] = {}  # an entry does not say whether its text was one
+    # Release 0.2.0 kept an overlay_text as the bare picture's words, with no entry of its own.
+    overlays: dict[str, str] = {}
     async with aclosing(_feedback(settings, decisions)) as records:
         async for feedback in records:
-            entry = bank.get(feedback.key)
-            if entry and feedback.overlay_text and feedback.overlay_text == entry.text:
-                overlays[entry.key] = feedback.overlay_text
+            entry, words = bank.get(feedback.key), feedback.overlay_text
+            same = entry and words and words.split() == (entry.text or "").split()
+            if words and same and not bank.get(entry_key(feedback.key, words)):
+                overlays[feedback.key] = words
     async with aclosing(_feedback(settings, decisions)) as records:
         async for feedback in records:
-            if feedback.image and (entry := bank.get(feedback.key)):
+            if not feedback.image:
+                continue
+            for entry in filter(None, [bank.get(feedback.key), *bank.captions(feedback.key)]):
                 bank.remove(entry.key)
                 yield _as_feedback(entry, overlays.get(entry.key), feedback.image)
     for entry in bank:
@@ -134,14 +151,14 @@ async def _feedback(
             except BadPost as problem:
                 log.debug("%s is among the dead letters: %s", record.source, problem)
                 continue
-            forgotten = decisions.standing(_FORGOTTEN + feedback.key)
+            forgotten = decisions.standing(FORGOTTEN + feedback.key)
             if not forgotten or forgotten.decided_at < decided_at:
                 yield feedback
 
 
 def _as_feedback(entry: Entry, overlay_text: str | None, image: bytes | None) -> Feedback:
     return Feedback(
-        **entry.model_dump(exclude={"version"}),
-        overlay_text=overlay_text,
+        **entry.model_dump(exclude={"version", "overlay_text"}),
+        overlay_text=entry.overlay_text or overlay_text,
         image_base64=base64.b64encode(image).decode() if image else None,
     )

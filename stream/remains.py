@@ -23,8 +23,8 @@ def remains(
         if topic := topics.get(name):
             yield name, what, _until_deleted(topic, now)
     if bank := topics.get(settings.bank_topic):
-        yield bank.name, "the old entry: its words and PDQ hash", _until_compacted(bank, now)
-        yield bank.name, "its sha256, so that old feedback stays void", "for good"
+        yield bank.name, "the old entries: their words and PDQ hash", _until_compacted(bank, now)
+        yield bank.name, "its and its captions' sha256, so that old feedback stays void", "for good"
 
 
 def _until_deleted(topic: Topic, now: datetime) -> str:

@@ -7,7 +7,7 @@ from typing import NoReturn
 from aiokafka import AIOKafkaConsumer, TopicPartition
 
 from memetag.models.assessment import Assessment
-from memetag.models.bank_entry import Entry
+from memetag.models.bank_entry import MIN_QUALITY, Entry
 from memetag.models.features import Features
 from memetag.stream import kafka, metrics
 from memetag.stream.decisions import Change, Decisions
@@ -55,23 +55,28 @@ class Replica:
             await self._outbox.bank([change])
         return applied
 
-    def incomplete(self, sha256: str) -> Entry | None:
-        """The image's block, if it lacks the hash or the words by which a copy is known."""
-        entry = self.bank.get(sha256)
-        if entry and entry.decision == "block" and (entry.pdq is None or entry.text is None):
+    def incomplete(self, key: str) -> Entry | None:
+        """The block under `key`, if it lacks the hash or the words by which a copy is known."""
+        entry = self.bank.get(key)
+        if entry and entry.decision == "block" and (entry.pdq is None or entry.words is None):
             return entry
         return None
 
-    def completed(self, sha256: str, seen: Assessment | Features) -> Entry | None:
-        """The image's block with what `seen` adds to it, if that is anything."""
-        if not (entry := self.incomplete(sha256)):
-            return None
-        completed = entry.completed(seen.pdq, seen.text)
-        return None if completed == entry else completed
+    def completed(
+        self, sha256: str, seen: Assessment | Features, *, overlaid: bool = False
+    ) -> list[Entry]:
+        """Those of the image's blocks to which `seen` adds anything, with that added."""
+        blocks = [bare] if (bare := self.incomplete(sha256)) else []
+        if seen.pdq and seen.pdq.quality >= MIN_QUALITY:
+            blocks += self.bank.captions(sha256, unhashed=True)
+        text = None if overlaid else seen.text
+        return [new for old in blocks if (new := old.completed(seen.pdq, text)) != old]
 
-    async def complete(self, sha256: str, seen: Assessment | Features) -> None:
-        """`seen` must be of the image alone: a post's `overlay_text` is not what was blocked."""
-        if entry := self.completed(sha256, seen):
+    async def complete(
+        self, sha256: str, seen: Assessment | Features, *, overlaid: bool = False
+    ) -> None:
+        """With `overlaid`, the words in `seen` are a post's own, and only its hash is taken."""
+        for entry in self.completed(sha256, seen, overlaid=overlaid):
             await self.write(entry)
 
     async def _lag(self, consumer: AIOKafkaConsumer, ends: dict[TopicPartition, int]) -> int:

@@ -1,4 +1,4 @@
-"""Moderators' decisions as training data: the latest for each image that can still be found."""
+"""Moderators' decisions as training data: the latest on each image and each of its captions."""
 
 import hashlib
 import json
@@ -6,8 +6,11 @@ import logging
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
+from itertools import count
 from pathlib import Path
+from typing import NamedTuple, Self
 
+from memetag.models.bank_entry import entry_key, image_of
 from memetag.models.errors import BadPost, DataError
 from memetag.models.feedback import Feedback
 from memetag.models.files import find_images, read_image
@@ -19,6 +22,19 @@ log = logging.getLogger(__name__)
 
 _SOURCE = "feedback"
 _SNIFFED = 30  # lines
+
+
+class _Decision(NamedTuple):
+    when: datetime | None
+    position: int  # among the rows of all the files
+    example: Example
+
+    def outranks(self, other: Self) -> bool:
+        """Without both times, the order of the rows decides. At one moment a block wins."""
+        if self.when and other.when:
+            ours, theirs = ((d.when, d.example.harmful, d.position) for d in (self, other))
+            return ours > theirs
+        return self.position > other.position
 
 
 def is_feedback(path: Path) -> bool:
@@ -44,44 +60,45 @@ def with_feedback(
 ) -> tuple[list[Example], list[str]]:
     """The other examples, corrected and added to by the feedback; and the rows left out."""
     latest, inline, problems = _latest(files)
+    images = set(map(image_of, latest))
     examples, known, on_disk = [], set(), {}
     for example in others:
         sha256 = _sha256(example.image) if example.image else None
-        if sha256 in latest:
+        if sha256 and sha256 in images:
             on_disk[sha256] = example.image
-        if sha256 in latest and example.text == latest[sha256].text:
-            # It keeps its split, so that a decision on a test image does not leak it into training.
-            ruling = latest[sha256]
-            kept = example.tasks if example.harmful == ruling.harmful else {}
-            example = replace(example, harmful=ruling.harmful, tasks={**kept, **ruling.tasks})
-            known.add(sha256)
+            if ruling := latest.get(key := entry_key(sha256, example.text)):
+                # It keeps its split, so that a decision on a test image is not trained on.
+                kept = example.tasks if example.harmful == ruling.harmful else {}
+                example = replace(example, harmful=ruling.harmful, tasks={**kept, **ruling.tasks})
+                known.add(key)
         examples.append(example)
 
     beside = [folder for file in files if (folder := file.with_name("images")).is_dir()]
-    on_disk |= _find(latest.keys() - on_disk.keys() - inline.keys(), [*folders, *beside])
+    on_disk |= _find(images - on_disk.keys() - inline.keys(), [*folders, *beside])
     gone = []
-    for sha256, example in latest.items():
-        if sha256 in known:
+    for key, example in latest.items():
+        if key in known:
             continue
-        if sha256 in inline:
+        if (sha256 := image_of(key)) in inline:
             examples.append(replace(example, inline=inline[sha256]))
         elif sha256 in on_disk:
             examples.append(replace(example, image=on_disk[sha256]))
         else:
             gone.append(f"{example.where}: the image {sha256} is gone")
-    if len(gone) == len(latest):
+    found = len(images & (on_disk.keys() | inline.keys()))
+    if not found:
         raise DataError(
-            f"None of the feedback's {len(gone)} images is in it, or was found by its sha256: "
+            f"None of the feedback's {len(images)} images is in it, or was found by its sha256: "
             "give their folder as --images."
         )
-    log.info("Images in the feedback: %d found, %d gone.", len(latest) - len(gone), len(gone))
+    log.info("Images in the feedback: %d found, %d gone.", found, len(images) - found)
     return examples, problems + gone
 
 
 def _latest(files: Sequence[Path]) -> tuple[dict[str, Example], dict[str, Spooled], list[str]]:
-    latest: dict[str, tuple[datetime | None, Example]] = {}
+    latest: dict[str, _Decision] = {}
     inline: dict[str, Spooled] = {}
-    spool = Spool()
+    spool, positions = Spool(), count()
     problems, now = [], datetime.now(UTC)
     for file in files:
         good, bad = 0, []
@@ -90,19 +107,30 @@ def _latest(files: Sequence[Path]) -> tuple[dict[str, Example], dict[str, Spoole
                 bad.append(f"{where}: {record.message.rstrip('.')}")
                 continue
             good += 1
-            key = record.key
-            if record.image and key not in inline:
-                inline[key] = spool.keep(record.image)
-            held = latest[key][0] if key in latest else None
-            # Without both times, the order of the lines decides. A time to come is a wrong clock's.
+            if record.image and record.key not in inline:
+                inline[record.key] = spool.keep(record.image)
+            # A time to come is a wrong clock's.
             when = record.decided_at if record.decided_at and record.decided_at <= now else None
-            blocks = record.decision == "block"  # which wins at one moment, as in the bank
-            if not (held and when and (held, latest[key][1].harmful) > (when, blocks)):
-                latest[key] = when, _example(record, file, where)
+            decision = _Decision(when, next(positions), _example(record, file, where))
+            key = entry_key(record.key, record.overlay_text)
+            if key not in latest or decision.outranks(latest[key]):
+                latest[key] = decision
         if len(bad) > good:
             raise DataError(f"Most rows of {file} cannot be used, such as {bad[0]}.")
         problems += bad
-    return {key: example for key, (_, example) in latest.items()}, inline, problems
+    standing = {
+        key: decision.example
+        for key, decision in latest.items()
+        if not _overruled(decision, latest.get(image_of(key)))
+    }
+    return standing, inline, problems
+
+
+def _overruled(decision: _Decision, bare: _Decision | None) -> bool:
+    """Whether a caption was allowed before its bare picture was blocked."""
+    if decision.example.harmful or not bare or not bare.example.harmful:
+        return False
+    return bare.outranks(decision)
 
 
 def _records(file: Path) -> Iterator[tuple[str, Feedback | BadPost]]:

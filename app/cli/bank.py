@@ -4,7 +4,6 @@ import base64
 import hashlib
 import json
 import os
-import re
 from contextlib import aclosing
 from enum import StrEnum
 from pathlib import Path
@@ -15,18 +14,21 @@ import typer
 from memetag.cli.broker import run
 from memetag.cli.options import with_settings
 from memetag.cli.output import printable, stderr
-from memetag.models.bank_entry import PDQ_KEY
+from memetag.models.bank_entry import KEY, PDQ_KEY, entry_key, image_of
 from memetag.models.bank_lists import PdqList, read_pdq_list
 from memetag.models.errors import BadPost, SetupError
 from memetag.models.feedback import Feedback
 from memetag.models.files import find_images, path_id, read_image
 from memetag.stream.settings import KafkaSettings
 
-_KEY = re.compile(f"({PDQ_KEY})?[0-9a-f]{{64}}")
 _ROW = "{:<68}  {:<8}  {:<6}  {:<20}  {}"
 
 ListFlag = Annotated[
     Path | None, typer.Option(metavar="FILE", help="PDQ hashes: one a line, or a CSV file.")
+]
+OverlayFlag = Annotated[
+    str | None,
+    typer.Option(metavar="TEXT", help="The post's own, if it had one. Other captions are left."),
 ]
 
 bank = typer.Typer()
@@ -50,9 +52,7 @@ def add(
         list[str] | None, typer.Option(metavar="TASK=CLASS", help="May be repeated.")
     ] = None,
     moderator: Annotated[str | None, typer.Option(metavar="NAME", help="Who decided.")] = None,
-    overlay_text: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="The post's own, if it had one.")
-    ] = None,
+    overlay_text: OverlayFlag = None,
     settings: KafkaSettings,
 ) -> None:
     """Allow or block images on every worker, and print each one's entry."""
@@ -71,7 +71,9 @@ def add(
     given = _images(images or [], needed=not pdq_list)
     if any(isinstance(image, str) and image.startswith(PDQ_KEY) for image in given):
         raise SetupError("Give PDQ hashes in a file, with --pdq-list.")
-    keys = [key_of(image) for image in given]
+    keys = _keys(given, overlay_text, pdq_list)
+    if any(isinstance(image, str) and image != image_of(image) for image in given):
+        raise SetupError("Give the image's sha256 alone, and its caption with --overlay-text.")
     listed = _pdq_list(pdq_list) if pdq_list else None
 
     def describe(image: str | Path) -> Feedback:
@@ -82,7 +84,7 @@ def add(
     if given:
         run(settings, moderation.decide(settings, keys, map(describe, given)))
         for key, image in zip(keys, given, strict=True):
-            print(printable(key if key == image else f"{key}  {path_id(image)}"))
+            print(printable(key if isinstance(image, str) else f"{key}  {path_id(image)}"))
     if listed:
         entries = listed.entries(moderation.now(), checked.moderator)
         labelled = (entry.model_copy(update={"labels": checked.labels}) for entry in entries)
@@ -99,20 +101,23 @@ def remove(
     ] = None,
     *,
     pdq_list: ListFlag = None,
+    overlay_text: OverlayFlag = None,
     settings: KafkaSettings,
 ) -> None:
-    """Leave images to the models again. Exits with 1 if one had no entry."""
+    """Leave images and their captions to the models again. Exits with 1 if one had no entry."""
     from memetag.stream import moderation
 
-    keys = [key_of(entry) for entry in _images(entries or [], needed=not pdq_list)]
+    keys = _keys(_images(entries or [], needed=not pdq_list), overlay_text, pdq_list)
     listed = [PDQ_KEY + pdq for pdq in _pdq_list(pdq_list).hashes] if pdq_list else []
     everything = list(dict.fromkeys(keys + listed))
-    removed = set(run(settings, moderation.remove(settings, everything)))
+    removed = run(settings, moderation.remove(settings, everything))
+    missing = set(everything) - set(removed) - set(map(image_of, removed))
     for key in keys:
-        if key not in removed:
+        if key in missing:
             stderr.print(f"The bank has no entry {key}")
-    stderr.print(f"Removed {len(removed):,} of {len(everything):,} from {settings.bank_topic}")
-    if len(removed) < len(everything):
+    asked = len(removed) + len(missing)
+    stderr.print(f"Removed {len(removed):,} of {asked:,} from {settings.bank_topic}")
+    if missing:
         raise typer.Exit(1)
 
 
@@ -135,7 +140,7 @@ def list_entries(
         if jsonl:
             print(json.dumps({"entry": entry.key, **entry.model_dump(mode="json")}))
             continue
-        copies = "no" if not entry.pdq else "yes" if entry.text else "near"
+        copies = "no" if not entry.pdq else "yes" if entry.words else "near"
         decided = entry.decided_at.strftime("%Y-%m-%dT%H:%M:%SZ")
         row = _ROW.format(entry.key, entry.decision, copies, decided, entry.moderator or "-")
         print(printable(row))
@@ -144,7 +149,7 @@ def list_entries(
 @bank.command("export")
 @with_settings
 def export(settings: KafkaSettings) -> None:
-    """Print the decision that stands on each image, as JSON Lines for `memetag train`."""
+    """Print the decisions that stand on images, as JSON Lines for `memetag train`."""
     from memetag.stream import moderation
 
     async def write() -> None:
@@ -161,13 +166,23 @@ def export(settings: KafkaSettings) -> None:
 def key_or_file(given: str) -> str | Path:
     if os.path.exists(given):  # noqa: PTH110 (Path.exists raises on a name too long)
         return Path(given)
-    if _KEY.fullmatch(key := given.strip().lower()):
+    if KEY.fullmatch(key := given.strip().lower()):
         return key
     raise SetupError(f"{path_id(given)} is neither a file nor a sha256 of 64 hexadecimal digits.")
 
 
 def key_of(image: str | Path) -> str:
     return image if isinstance(image, str) else hashlib.sha256(_read(image)).hexdigest()
+
+
+def _keys(images: list[str | Path], overlay_text: str | None, pdq_list: Path | None) -> list[str]:
+    keys = [key_of(image) for image in images]
+    words = _feedback({"sha256": "0" * 64, "decision": "block", "overlay_text": overlay_text})
+    if not words.overlay_text:
+        return keys
+    if (pdq_list and not keys) or any(k.startswith(PDQ_KEY) or k != image_of(k) for k in keys):
+        raise SetupError("--overlay-text goes with files, folders and sha256s only.")
+    return [entry_key(key, words.overlay_text) for key in keys]
 
 
 def _images(given: list[str], *, needed: bool) -> list[str | Path]:
@@ -204,4 +219,6 @@ def _pdq_list(file: Path) -> PdqList:
     found = read_pdq_list(file)
     if found.too_plain:
         stderr.print(f"Left out {found.too_plain:,} hashes of pictures too plain to match")
+    if found.other_kinds:
+        stderr.print(f"Left out {found.other_kinds:,} hashes that are not PDQ")
     return found

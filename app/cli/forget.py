@@ -10,7 +10,7 @@ from memetag.cli.bank import key_of, key_or_file
 from memetag.cli.broker import run
 from memetag.cli.options import with_settings
 from memetag.cli.output import printable, stderr
-from memetag.models.bank_entry import PDQ_KEY
+from memetag.models.bank_entry import PDQ_KEY, image_of
 from memetag.models.errors import SetupError
 from memetag.models.settings import CacheSettings
 from memetag.stream.settings import BankSettings, KafkaSettings, RedisSettings
@@ -32,7 +32,7 @@ def forget(
     from memetag.stream.remains import remains
     from memetag.trainer import database
 
-    sha256 = key_of(key_or_file(image))
+    sha256 = image_of(key_of(key_or_file(image)))
     if sha256.startswith(PDQ_KEY):
         raise SetupError("A listed hash names no image: use `memetag bank remove`.")
 

@@ -222,6 +222,71 @@ def test_an_allow_covers_the_overlay_text_that_it_is_given(rig, memetag):
     assert everywhere(rig, json_post(meme.image, overlay_text="other harm")) == {"review"}
 
 
+def exports(memetag, meme):
+    rows = map(json.loads, memetag("bank", "export").stdout.splitlines())
+    return {row.get("overlay_text"): row for row in rows if row["sha256"] == meme.sha256}
+
+
+def test_each_caption_of_a_template_has_its_own_decision(rig, memetag):
+    meme, harm = Meme("a template"), "harm, some say"
+    blocked, allowed = (json_post(meme.image, overlay_text=words) for words in (WORDS, harm))
+    rig.judge(blocked)
+    send(rig, sha256=meme.sha256, decision="block", overlay_text=WORDS)
+    becomes(rig, json_post(meme.copy, overlay_text=WORDS), "block")
+    send(rig, image=meme.image, decision="allow", overlay_text=harm)
+    becomes(rig, allowed, "allow")
+    assert everywhere(rig, blocked) == {"block"}
+    assert everywhere(rig, json_post(meme.image, overlay_text=OTHER_WORDS)) == {"allow"}
+    rows = exports(memetag, meme)
+    assert {words: row["decision"] for words, row in rows.items()} == {
+        WORDS: "block",
+        harm: "allow",
+    }
+    assert {base64.b64decode(row["image_base64"]) for row in rows.values()} == {meme.image}
+
+    name = memetag("bank", "add", "block", meme.sha256, "--overlay-text=a third").stdout.strip()
+    assert name in memetag("bank", "list").stdout
+    memetag("bank", "remove", name)
+    memetag("bank", "remove", meme.sha256, f"--overlay-text={harm}")
+    assert exports(memetag, meme).keys() == {WORDS}
+    memetag("bank", "remove", meme.sha256)
+    becomes(rig, blocked, "allow")
+
+
+def test_a_blocked_caption_covers_copies_once_its_picture_is_seen(rig):
+    meme = Meme("a template")
+    send(rig, sha256=meme.sha256, decision="block", overlay_text=WORDS)
+    becomes(rig, json_post(meme.image, overlay_text=WORDS), "block")
+    becomes(rig, f"{WORDS}|{meme.picture}".encode(), "block")
+    assert everywhere(rig, meme.image) == {"allow"}
+
+
+def test_export_finds_the_overlay_text_of_a_version_1_entry(rig, memetag):
+    meme, then = Meme(), ago(10)
+    old = Entry(sha256=meme.sha256, decision="block", decided_at=then, text=WORDS)
+    rig.producer.produce(rig.topics["bank"], old.to_bytes(), meme.sha256)
+    send(rig, sha256=meme.sha256, decision="block", overlay_text=WORDS, decided_at=then)
+    # The worker of that version wrote no entry for the caption.
+    for key in compacted(rig).keys() - {meme.sha256}:
+        if key.startswith(meme.sha256):
+            rig.producer.produce(rig.topics["bank"], None, key)
+    rig.flush()
+    assert exports(memetag, meme).keys() == {WORDS}
+
+
+def test_forget_reaches_every_caption(rig, stack, memetag, tmp_path):
+    meme = Meme("a template")
+    for words in (None, WORDS, OTHER_WORDS):
+        send(rig, sha256=meme.sha256, decision="allow", overlay_text=words)
+    on_its_way = {"decision": "block", "overlay_text": "a third", "decided_at": ago(0.01)}
+    flags = [f"--redis-url={stack.redis.url}", f"--cache-dir={tmp_path}"]
+    assert "from the bank: 3" in memetag("forget", meme.sha256, *flags).stdout
+    send(rig, sha256=meme.sha256, decision="allow")
+    send(rig, sha256=meme.sha256, **on_its_way)
+    assert exports(memetag, meme).keys() == {None}
+    until(lambda: not any(b"text" in v for k, v in compacted(rig).items() if meme.sha256 in k))
+
+
 def test_add_list_export_and_remove(rig, memetag, tmp_path):
     meme, cleared, file = Meme(), Meme(), tmp_path / "meme.png"
     file.write_bytes(meme.image)

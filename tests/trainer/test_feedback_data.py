@@ -83,3 +83,28 @@ def test_a_scans_output_beside_the_data_is_not_taken_for_feedback(data):
 def test_feedback_with_no_images_names_the_way_out(tmp_path):
     with pytest.raises(DataError, match="--images"):
         read_datasets([write(tmp_path / "feedback.jsonl", record(b"a", "block"))])
+
+
+def captions(file):
+    return {(content_of(e).image, e.text): e.harmful for e in read_datasets([file])}
+
+
+def test_each_caption_of_a_picture_is_an_example(tmp_path):
+    file = write(
+        tmp_path / "feedback.jsonl",
+        record(b"a", "block", 10, overlay_text="bad", inline=True),
+        record(b"a", "block", 10, overlay_text="so  so"),
+        record(b"a", "allow", 11, overlay_text="so so"),
+        record(b"a", "allow", 12),
+    )
+    assert captions(file) == {(b"a", "bad"): True, (b"a", "so so"): False, (b"a", None): False}
+
+
+def test_a_block_of_the_bare_picture_overrules_captions_that_were_allowed_before(tmp_path):
+    file = write(
+        tmp_path / "feedback.jsonl",
+        record(b"a", "allow", 12, overlay_text="after"),
+        record(b"a", "block", 11, inline=True),
+        record(b"a", "allow", 10, overlay_text="before"),
+    )
+    assert captions(file) == {(b"a", None): True, (b"a", "after"): False}
