@@ -1,17 +1,22 @@
 """From a record to a post. Whatever the bytes, the result is a post that can be given a verdict."""
 
 import json
+import logging
 import math
 import re
+from bisect import bisect_left
+from codecs import BOM_UTF8
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from memetag.models.base64_image import DATA_URL, from_base64
 from memetag.models.errors import BadPost, first_problem
 from memetag.models.post import MAX_TEXT_CHARS, Content, Envelope, check_size, check_text
+from memetag.stream import logs
 from memetag.stream.records import Record
 from memetag.stream.settings import MAX_RECORD_BYTES, FieldSettings
 
@@ -22,9 +27,11 @@ MAX_URL_CHARS = 16_384
 MAX_JSON_DEPTH = 64
 MAX_JSON_VALUES = 100_000
 _PLAIN_KEY_BYTES = MAX_ID_CHARS // len(r"\xff")  # within the limit, whatever the bytes
+_ESCAPED_ID_BYTES = MAX_ID_CHARS * len(r"\ud83d\ude00")
 
 _JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s{0,4096}[{\[]")
 
+log = logging.getLogger(__name__)
 Id = Annotated[str, Field(max_length=MAX_ID_CHARS)]
 
 
@@ -74,7 +81,8 @@ class Parser:
 
     def parse(self, record: Record) -> Post:
         """A bad post keeps as much of its envelope as could be read."""
-        fields: dict[str, Any] = {"id": _decode(record.key), "post_id": None, "metadata": None}
+        key = _decode(record.key)
+        fields: dict[str, Any] = {"id": key, "post_id": None, "metadata": None}
         body: Content | Link | BadPost
         try:
             body = self._read(record, fields)
@@ -82,7 +90,7 @@ class Parser:
             # Its traceback would keep the parsed document alive for as long as the post is.
             body = BadPost(problem.code, problem.message)
         envelope = Envelope(
-            id=_identifier(fields["id"]) or str(record.source),
+            id=_identifier(fields["id"]) or _identifier(key) or str(record.source),
             post_id=_identifier(fields["post_id"]),
             metadata=fields["metadata"] if _fits(fields["metadata"]) else {},
             posted_at=record.posted_at,
@@ -93,21 +101,22 @@ class Parser:
     def _read(self, record: Record, fields: dict[str, Any]) -> Content | Link:
         """Puts each field into `fields` as it is found: JSON wins over headers and the key."""
         value = record.value or b""
-        fields["post_id"] = _decode(record.header("post_id"))
-        if metadata := record.header("metadata"):
-            fields["metadata"] = _load(metadata, "The metadata header")
+        if record.headers:
+            fields |= _headers(record)
         if not value:
             raise BadPost("empty_image", "The record has no value.")
         if not is_json(value):
-            if record.headers or len(record.key or b"") > _PLAIN_KEY_BYTES:
+            if len(record.key or b"") > _PLAIN_KEY_BYTES:
                 _validate(fields)
             check_size(len(value))
             return Content(image=value)
 
-        document = _load(value, "The post")
-        for name, path in self._paths.items():
-            if (found := _find(document, path)) not in (None, ""):
-                fields[name] = found
+        try:
+            document = _load(value, "The post")
+        except BadPost:
+            fields |= self._fields(_readable_start(value), ("id", "post_id"))
+            raise
+        fields |= self._fields(document, self._paths)
         post = _validate(fields)
         check_text(post.overlay_text or "")
         url = post.image_url or ""
@@ -119,6 +128,45 @@ class Parser:
             return Link(url=url, overlay_text=post.overlay_text)
         names = [".".join(self._paths[name]) for name in ("image_base64", "image_url")]
         raise BadPost("invalid_post", f"The post has neither {names[0]} nor {names[1]}.")
+
+    def _fields(self, document: JsonValue, names: Iterable[str]) -> dict[str, JsonValue]:
+        found = {name: _find(document, self._paths[name]) for name in names}
+        return {name: value for name, value in found.items() if value not in (None, "")}
+
+
+def _headers(record: Record) -> dict[str, JsonValue]:
+    """A bad one is left out: it may be another program's, and is no reason to skip the image."""
+    fields: dict[str, JsonValue] = {}
+    for name in ("post_id", "metadata"):
+        if header := record.header(name):
+            try:
+                value = _load(header, "It") if name == "metadata" else _decode(header)
+                _validate({name: value})
+            except BadPost as problem:
+                extra = logs.about(record, seldom=True)
+                log.warning("Left out a post's %s header: %s", name, problem.message, extra=extra)
+            else:
+                fields[name] = value
+    return fields
+
+
+def _readable_start(text: bytes) -> JsonValue:
+    """Of JSON that is refused, what stands before the fault, without its long strings."""
+    pieces = text.removeprefix(BOM_UTF8).split(b'"', MAX_JSON_VALUES)
+    start = b'"'.join(p if len(p) <= _ESCAPED_ID_BYTES else b"" for p in pieces)[:MAX_JSON_VALUES]
+
+    def read(length: int) -> JsonValue:
+        try:
+            # A number at the end may have lost digits.
+            node: JsonValue = from_json(
+                start[:length].rstrip(b"0123456789.eE+-"), allow_partial=True
+            )
+        except ValueError:
+            return None
+        return node
+
+    first = start.find(b"{") + 1
+    return read(bisect_left(range(len(start) + 1), True, first, key=lambda n: read(n) is None) - 1)
 
 
 def is_json(value: bytes) -> bool:

@@ -122,6 +122,49 @@ def test_a_bad_post_keeps_its_own_envelope():
     assert (envelope.id, envelope.post_id, envelope.metadata) == ("7", "p", {"a": 1})
 
 
+@pytest.mark.parametrize("value", [IMAGE, json_post(IMAGE, id="key")], ids=["raw", "json"])
+@pytest.mark.parametrize(
+    ("name", "header"),
+    [
+        ("metadata", b"user=7"),
+        ("metadata", b"[7]"),
+        ("metadata", b"\xff"),
+        ("metadata", json_post(a="a" * wire.MAX_METADATA_BYTES)),
+        ("post_id", b"p" * (wire.MAX_ID_CHARS + 1)),
+    ],
+    ids=range(5),
+)
+def test_a_bad_header_is_left_out_and_its_post_is_judged(value, name, header, caplog):
+    post = parse(value, b"key", [("post_id", b"p"), ("metadata", b'{"a": 1}'), (name, header)])
+    assert (post.body, post.envelope.id) == (Content(image=IMAGE), "key")
+    kept = ("p", {}) if name == "metadata" else (None, {"a": 1})
+    assert (post.envelope.post_id, post.envelope.metadata) == kept
+    assert f"{name} header" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        b'"metadata": {"a": "cut sho',
+        b'"metadata": {oops}}',
+        b'"metadata": "\xff"}',
+        b'"metadata": ' + b"9" * 5000 + b"}",
+        b'"metadata": ' + b"[" * 70 + b"]" * 70 + b"}",
+        b'"metadata": ' + b"[" * 9000 + b"]" * 9000 + b"}",
+        b'"metadata": [' + b"1," * wire.MAX_JSON_VALUES + b"1]}",
+    ],
+    ids=range(7),
+)
+def test_json_that_is_refused_keeps_the_ids_before_the_fault(rest):
+    post = parse(json_post(image_base64=ENCODED * 999, id=17, post_id="p")[:-1] + b", " + rest)
+    assert (post.body.code, post.envelope.id, post.envelope.post_id) == ("invalid_json", "17", "p")
+
+
+def test_an_id_that_is_cut_short_or_unusable_gives_way_to_the_key():
+    for value in (b'{"id": 12', b'{"id": "ab', json_post(IMAGE, id={})):
+        assert parse(value, b"key").envelope.id == "key"
+
+
 def test_posts_at_the_limits_are_taken():
     largest = random.Random(0).randbytes(MAX_IMAGE_BYTES)
     wrapped = base64.encodebytes(largest).decode().replace("\n", "\r\n")
