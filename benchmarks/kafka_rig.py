@@ -32,6 +32,7 @@ from memetag.local.stack import Stack
 from memetag.stream.settings import MAX_MESSAGE_BYTES
 
 PATIENCE = 240
+_SUFFIXES = {"counter": ["_total"], "histogram": ["_bucket", "_count", "_sum"]}
 T = TypeVar("T")
 
 
@@ -100,12 +101,24 @@ class Worker:
         return self
 
     def metric(self, name: str, **labels: str) -> float:
-        """The sum of the samples that have these labels."""
-        families = text_string_to_metric_families(self.get("/metrics")[1])
-        samples = [sample for family in families for sample in family.samples]
-        return sum(
-            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
-        )
+        """The sum of the samples that have these labels. Waits for a worker that is starting.
+
+        Raises if the worker has ended, or has no such metric or label.
+        """
+
+        def scrape() -> str:
+            self.process.check()
+            status, text = self.get("/metrics")
+            return text if status == 200 else ""
+
+        for family in text_string_to_metric_families(until(scrape)):
+            # One with labels has no samples until it has counted something.
+            if name in (family.name + suffix for suffix in _SUFFIXES.get(family.type, [""])):
+                samples = [sample for sample in family.samples if sample.name == name]
+                if samples and not labels.keys() <= samples[0].labels.keys():
+                    raise LookupError(f"{name} has only the labels {list(samples[0].labels)}")
+                return sum(s.value for s in samples if labels.items() <= s.labels.items())
+        raise LookupError(f"The worker has no metric {name}")
 
     def family(self) -> list[psutil.Process]:
         """The worker and its children, without the shell that ties it to us."""
@@ -184,6 +197,7 @@ class Rig:
                 **self._client,
                 "message.max.bytes": 2 * MAX_MESSAGE_BYTES,
                 "enable.idempotence": True,
+                "allow.auto.create.topics": False,
                 **options,
             }
         )
@@ -265,6 +279,20 @@ class Rig:
         """As retention does."""
         oldest = TopicPartition(self.topics["posts"], partition, offset)
         self.admin.delete_records([oldest])[oldest].result()
+
+    def exists(self, role: str) -> bool:
+        return self.topics[role] in self.admin.list_topics(timeout=30).topics
+
+    def delete_topic(self, role: str) -> None:
+        self.admin.delete_topics([self.topics[role]])[self.topics[role]].result()
+        until(lambda: not self.exists(role))
+
+    def create_topic(self, role: str, partitions: int = 1) -> None:
+        """After `delete_topic`. Our producer is replaced, since it remembers the old one."""
+        name = self.topics[role]
+        self.admin.create_topics([NewTopic(name, partitions)])[name].result()
+        until(lambda: self.exists(role))
+        self.producer = self.new_producer()
 
     def committed(self) -> dict[int, int]:
         asked = [TopicPartition(self.topics["posts"], n) for n in range(self.partitions)]

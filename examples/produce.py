@@ -20,6 +20,8 @@ producer = Producer(
     {
         "bootstrap.servers": given.brokers,
         "enable.idempotence": True,
+        "allow.auto.create.topics": False,  # a mistyped topic must fail, not swallow the posts
+        "topic.metadata.propagation.max.ms": 3000,  # how long a missing topic is waited for
         "message.max.bytes": 34_603_008,  # the posts topic's limit; the client's default is 1 MB
         "delivery.timeout.ms": 30_000,
     }

@@ -1,4 +1,4 @@
-"""Faust's Kafka consumer, made unable to lose a post. Every private hook that we use is here.
+"""Faust's Kafka consumer, made unable to lose a post. Every private hook into Faust is here.
 
 Stock Faust commits past unfinished records, drops fetched ones in a rebalance, buffers by count
 whatever the size, and never sees the coordinator's errors. Here it keeps the consumer's thread and
@@ -9,12 +9,14 @@ routes records to the agent, while fetching, rebalancing and committing follow a
 
 import asyncio
 import logging
+import time
+from collections import defaultdict
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import faust
-from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition, errors
+from aiokafka import TopicPartition, errors
 from faust.app import base
 from faust.transport.drivers import aiokafka as driver
 from faust.types import TP, Message, StreamT
@@ -22,20 +24,21 @@ from mode import CrashingSupervisor
 from mode.threads import WorkerThread
 
 from memetag.stream import kafka, metrics
-from memetag.stream.ledger import Ledger, Ticket
+from memetag.stream.group import Fetched, GroupConsumer
+from memetag.stream.ledger import Ledger, Partition, Ticket
 from memetag.stream.posts import Posts
 from memetag.stream.records import Record
 from memetag.stream.settings import WorkerSettings
+from memetag.stream.shares import PATIENCE_SECONDS, Shares, Turn
 
 MAX_OPEN_RECORDS = 1024
-MAX_OPEN_RETRIES = 256  # they wait until they are due, and must leave room for new posts
-_FETCH_RECORDS = 256
+_POLL_MS = 200
+_QUICK_POLL_MS = 10  # while a partition waits for room, which may come at any moment
 _COMMIT_SECONDS = 5
 
 log = logging.getLogger(__name__)
 _faust_log = logging.getLogger("faust")  # or its services would chatter under our name
 T = TypeVar("T")
-Fetched = dict[TopicPartition, list[ConsumerRecord]]
 
 
 class Delivery(Message):
@@ -61,7 +64,7 @@ class App(faust.App):
     class BootStrategy(base.BootStrategy):
         enable_kafka_producer = False  # `Outbox` has its own, with the consumer's credentials
 
-    def __init__(self, settings: WorkerSettings, posts: Posts) -> None:
+    def __init__(self, settings: WorkerSettings, posts: Posts, tasks: asyncio.TaskGroup) -> None:
         self.max_open = max(MAX_OPEN_RECORDS, 2 * posts.seats)
         super().__init__(
             settings.group,
@@ -78,6 +81,7 @@ class App(faust.App):
         )
         self.settings = settings
         self.posts = posts
+        self._lanes: defaultdict[Partition, asyncio.Lock] = defaultdict(asyncio.Lock)
         topics = self.topic(settings.posts_topic, settings.retries, acks=False, allow_empty=True)
 
         @self.agent(topics, name="memetag.posts", supervisor_strategy=CrashingSupervisor)
@@ -85,7 +89,7 @@ class App(faust.App):
             async for event in stream.events():
                 assert isinstance(event.message, Delivery)
                 # Taken from the message, which Faust holds until the next one comes.
-                await posts.admit(event.message.take())
+                tasks.create_task(self._admit(event.message.take()))
 
         self.reader = Consumer(
             self.transport,
@@ -96,6 +100,13 @@ class App(faust.App):
             loop=self.loop,
         )
         self.consumer = self.reader
+
+    async def _admit(self, records: list[tuple[Record, Ticket]]) -> None:
+        """In order within a partition. Partitions wait for room side by side."""
+        ticket = records[0][1]
+        async with self._lanes[ticket.partition]:
+            await self.posts.admit(records)
+        ticket.ledger.admitting[ticket.partition] -= 1
 
     def _create_directories(self) -> None:
         """There are no tables to keep, and the working directory may be read-only."""
@@ -130,24 +141,22 @@ class _Thread(driver.AIOKafkaConsumerThread):
     logger = _faust_log
     app: App
 
-    def _create_worker_consumer(self, transport: driver.Transport) -> AIOKafkaConsumer:
+    def _create_worker_consumer(self, transport: driver.Transport) -> GroupConsumer:
         settings = self.app.settings
-        return kafka.new_consumer(
+        return kafka.new_member(
             settings,
-            group_id=settings.group,
+            settings.group,
+            rebalance_seconds=settings.drain_timeout + 2 * _COMMIT_SECONDS,
             auto_offset_reset="none",  # a reset may mean lost posts: see `_recover`
-            session_timeout_ms=int(settings.session_timeout * 1000),
-            heartbeat_interval_ms=1000,
-            rebalance_timeout_ms=int((settings.drain_timeout + 2 * _COMMIT_SECONDS) * 1000),
             max_poll_interval_ms=3600 * 1000,  # slow is not stuck: the monitor tells them apart
-            metadata_max_age_ms=5000,  # a broker that has just started may deny having a topic
+            fetch_max_wait_ms=_POLL_MS,  # a partition that is resumed waits for the fetch in flight
         )
 
     async def on_start(self) -> None:
         await super().on_start()
-        # One response from each broker at a time. Otherwise aiokafka goes on until it holds one
-        # for each partition, and memory grows with partitions times the largest record.
-        self._ensure_consumer()._fetcher._prefetch_backoff = 3600
+        # How long an unread response holds back the next fetch from its broker. By then it has been
+        # read or dropped (see `Turn`), so memory does not grow with the number of partitions.
+        self._ensure_consumer()._fetcher._prefetch_backoff = PATIENCE_SECONDS
 
 
 class Consumer(driver.Consumer):
@@ -166,8 +175,9 @@ class Consumer(driver.Consumer):
         return _Thread(self, loop=self.loop, beacon=self.beacon)
 
     @property
-    def _kafka(self) -> AIOKafkaConsumer:
-        return self._thread._ensure_consumer()
+    def _kafka(self) -> GroupConsumer:
+        member: GroupConsumer = self._thread._ensure_consumer()
+        return member
 
     async def _on_thread(self, work: Coroutine[Any, Any, T]) -> T:
         return await asyncio.wrap_future(
@@ -181,39 +191,52 @@ class Consumer(driver.Consumer):
         self._subscribed.set()
 
     async def deliver(self) -> None:
-        """Feed the agent, for as long as there is room, until `leave`."""
+        """Feed the agent from each partition that has room, until `leave`."""
         await self._subscribed.wait()
+        shares = Shares(
+            records=self.app.max_open,
+            total_bytes=self.app.posts.image_bytes,
+            retries_topic=self.app.settings.retries,
+        )
         while not self._leaving:
             ledger = self.ledger
             if ledger.closed:
                 await asyncio.sleep(0.05)
-            elif (
-                ledger.open_bytes >= self.app.posts.image_bytes
-                or ledger.open_records.total() >= self.app.max_open
-            ):
-                ledger.changed.clear()
-                await ledger.changed.wait()
-            else:
-                hold = ledger.open_records[self.app.settings.retries] >= MAX_OPEN_RETRIES
-                await self._route(*await self._on_thread(self._fetch(hold_retries=hold)))
+                continue
+            turn = shares.turn(ledger, self._kafka.assignment(), time.monotonic())
+            fetched, positions = await self._on_thread(self._fetch(turn))
+            if (fetched or positions) and not ledger.closed:
+                await ledger.assigned.wait()
+            await self._route(ledger, fetched)
+            # A rebalance closes the ledger first, so an open one belongs with these positions.
+            if ledger.active and not self._leaving:
+                for partition, position in positions.items():
+                    ledger.reach(partition, position)
 
-    async def _fetch(self, *, hold_retries: bool) -> tuple[Ledger, Fetched]:
-        """On the consumer's thread. None returns in a rebalance, where the ledger is replaced."""
-        retries = {p for p in self._kafka.assignment() if p.topic == self.app.settings.retries}
-        (self._kafka.pause if hold_retries else self._kafka.resume)(*retries)
+    async def _fetch(self, turn: Turn) -> tuple[Fetched, dict[TopicPartition, int]]:
+        """On the consumer's thread. Some of each partition's records, and the next positions."""
+        member = self._kafka
+        assigned = member.assignment()
+        member.pause(*(assigned & turn.paused))
+        member.resume(*(assigned - turn.paused))
+        wait_ms = _QUICK_POLL_MS if turn.waiting else _POLL_MS
+        asked = set(assigned - turn.waiting)  # asking for a paused one drops what it had fetched
+        if assigned and not asked:
+            await asyncio.sleep(wait_ms / 1000)
+            return {}, {}
+        fetched: Fetched = {}
         try:
-            fetched = await self._kafka.getmany(timeout_ms=200, max_records=_FETCH_RECORDS)
-        except errors.NoOffsetForPartitionError as error:
-            await self._kafka.seek_to_beginning(error.args[0])  # a partition newer than the group
+            while more := await member.getmany(
+                *asked, timeout_ms=0 if fetched else wait_ms, max_records=turn.records
+            ):
+                fetched |= more
+                if not (asked := asked - more.keys()):
+                    break
         except errors.OffsetOutOfRangeError as error:
             await self._recover(*error.args[0].popitem())
-        else:
-            return self.ledger, fetched
-        return self.ledger, {}
+        return fetched, member.consumed()
 
     async def _route(self, ledger: Ledger, fetched: Fetched) -> None:
-        if fetched:
-            await ledger.assigned.wait()
         for (topic, number), items in fetched.items():
             if ledger.closed or self._leaving:
                 return
@@ -234,11 +257,12 @@ class Consumer(driver.Consumer):
                 (r, ledger.open(partition, r.source.offset, r.size, r.posted_at))
                 for r in map(kafka.to_record, items)
             ]
+            ledger.admitting[partition] += 1
             await self.callback(message)
 
     async def _recover(self, partition: TopicPartition, wanted: int) -> None:
         """On the consumer's thread. Go on from the oldest record that is left, and say so."""
-        ledger, where = self.ledger, f"{partition.topic}:{partition.partition}"
+        where = f"{partition.topic}:{partition.partition}"
         try:
             await self._kafka.seek_to_beginning(partition)
             first = await self._kafka.position(partition)
@@ -257,8 +281,6 @@ class Consumer(driver.Consumer):
             log.error(
                 "%s no longer reaches offset %d: reading it from %d", where, wanted, first, extra=at
             )
-        # So that the new position is committed, and the range is reported once.
-        self.loop.call_soon_threadsafe(lambda: ledger.finish(ledger.open(partition, first - 1)))
 
     @property
     def sees_posts(self) -> bool:
@@ -322,15 +344,18 @@ class Consumer(driver.Consumer):
 async def commit_start(settings: WorkerSettings, partitions: list[TopicPartition]) -> None:
     """Give a new group its starting offsets at once.
 
-    With `latest` and nothing committed, each restart would skip to the end again.
+    With `latest` and nothing committed, each restart would skip to the end again. A group with any
+    commit is not new: it reads a partition that it has never seen from the beginning.
     """
     async with kafka.new_consumer(settings, group_id=settings.group) as consumer:
-        new = [p for p in partitions if await consumer.committed(p) is None]
-        offsets = await consumer.beginning_offsets(new)
+        for partition in partitions:
+            if await consumer.committed(partition) is not None:
+                return
+        offsets = await consumer.beginning_offsets(partitions)
         if settings.start == "latest":
-            offsets |= await consumer.end_offsets([p for p in new if p.topic != settings.retries])
-        if offsets:
-            consumer.assign(new)
-            # Refused when the group has members, whose start was settled before they joined.
-            with suppress(errors.CommitFailedError):
-                await consumer.commit(offsets)
+            posts = [p for p in partitions if p.topic == settings.posts_topic]
+            offsets |= await consumer.end_offsets(posts)
+        consumer.assign(partitions)
+        # Refused when the group has members, whose start was settled before they joined.
+        with suppress(errors.CommitFailedError):
+            await consumer.commit(offsets)

@@ -4,8 +4,10 @@ import asyncio
 import ssl
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, closing, contextmanager
+from functools import partial
 from typing import Any
 
+import aiokafka.client
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, ConsumerRecord, TopicPartition, errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 from aiokafka.admin.config_resource import ConfigResource
@@ -16,16 +18,22 @@ from aiokafka.protocol.metadata import MetadataRequest
 from memetag.models.errors import MemetagError, SetupError
 from memetag.models.post import Source
 from memetag.stream import header_names
+from memetag.stream.group import GroupConsumer
 from memetag.stream.records import Record, moment
-from memetag.stream.settings import MAX_MESSAGE_BYTES, KafkaSettings
+from memetag.stream.settings import MAX_MESSAGE_BYTES, KafkaSettings, WorkerSettings
 from memetag.stream.topics import BROKERS_CHOICE, LayoutSettings, Topic, plan
 
 _REQUEST_SECONDS = 30
 _CONNECT_SECONDS = 10
+METADATA_MS = 5000  # a broker that has just started may deny having a topic
+
+_metadata_request = partial(MetadataRequest, allow_auto_topic_creation=False)
 
 
 def options(settings: KafkaSettings) -> dict[str, Any]:
     """What every aiokafka client takes."""
+    # aiokafka has no setting for this, and would have the broker create each topic that it names.
+    aiokafka.client.MetadataRequest = _metadata_request
     return {
         "bootstrap_servers": settings.brokers,
         "request_timeout_ms": _REQUEST_SECONDS * 1000,
@@ -65,15 +73,35 @@ def _tls(settings: KafkaSettings) -> ssl.SSLContext:
 
 def new_consumer(settings: KafkaSettings, **more: Any) -> AIOKafkaConsumer:
     """It commits nothing by itself, and never sees an aborted transaction."""
+    return AIOKafkaConsumer(**_reading(settings) | more)
+
+
+def new_member(
+    settings: WorkerSettings, group: str, *, rebalance_seconds: float = 0, **more: Any
+) -> GroupConsumer:
+    """The same, in a group whose members get this long to give up their partitions."""
+    rebalance_seconds = max(rebalance_seconds, settings.session_timeout)
+    membership = {
+        "group_id": group,
+        "session_timeout_ms": int(settings.session_timeout * 1000),
+        "heartbeat_interval_ms": 1000,
+        "rebalance_timeout_ms": int(rebalance_seconds * 1000),
+        # A request to join is answered only when the slowest member has joined.
+        "request_timeout_ms": int(max(_REQUEST_SECONDS, rebalance_seconds + 5) * 1000),
+        "metadata_max_age_ms": METADATA_MS,
+    }
+    return GroupConsumer(**_reading(settings) | membership | more)
+
+
+def _reading(settings: KafkaSettings) -> dict[str, Any]:
     header_names.tolerate()
-    return AIOKafkaConsumer(
+    return {
         **options(settings),
-        enable_auto_commit=False,
-        isolation_level="read_committed",
-        fetch_max_bytes=16 * 2**20,
-        max_partition_fetch_bytes=2 * 2**20,  # a larger record still comes, alone
-        **more,
-    )
+        "enable_auto_commit": False,
+        "isolation_level": "read_committed",
+        "fetch_max_bytes": 16 * 2**20,
+        "max_partition_fetch_bytes": 2 * 2**20,  # a larger record still comes, alone
+    }
 
 
 def new_producer(settings: KafkaSettings) -> AIOKafkaProducer:
@@ -204,7 +232,7 @@ def _new(topic: Topic) -> NewTopic:
 
 
 async def _visible(admin: AIOKafkaAdminClient) -> dict[str, list[dict[str, Any]]]:
-    # Asking for a topic by name would make a broker that auto-creates topics create it.
+    # Asked for a topic by name, the admin client would still have the broker create it.
     return {topic["topic"]: topic["partitions"] for topic in await admin.describe_topics()}
 
 
@@ -231,7 +259,7 @@ async def _bootstrap(settings: KafkaSettings, topics: Sequence[str] = ()) -> Any
 
 async def _greet(settings: KafkaSettings, host: str, port: int, topics: Sequence[str] = ()) -> Any:
     """One broker's metadata, with only these topics'."""
-    request = MetadataRequest(list(topics), allow_auto_topic_creation=False)
+    request = _metadata_request(list(topics))
     timeout = _CONNECT_SECONDS * 1000
     connecting = create_conn(host, port, request_timeout_ms=timeout, **_access(settings))
     with closing(await connecting) as connection:

@@ -28,12 +28,13 @@ class Ledger:
 
     def __init__(self) -> None:
         self.assigned = asyncio.Event()
-        self.changed = asyncio.Event()
         self.closed = False
         self.open_bytes = 0
-        self.open_records: Counter[str] = Counter()  # by topic
+        self.open_records: Counter[Partition] = Counter()
+        self.admitting: Counter[Partition] = Counter()  # deliveries with records yet to be started
         self.uncommitted: dict[Partition, int] = {}
         self._tickets: defaultdict[Partition, deque[Ticket]] = defaultdict(deque)
+        self._next: dict[Partition, int] = {}
 
     @property
     def active(self) -> bool:
@@ -48,17 +49,22 @@ class Ledger:
         )
         self._tickets[partition].append(ticket)
         self.open_bytes += size
-        self.open_records[partition[0]] += 1
+        self.open_records[partition] += 1
+        self._next[partition] = offset + 1
         return ticket
+
+    def reach(self, partition: Partition, position: int) -> None:
+        """Every record before `position` has a ticket. Any offsets after the last one hold none."""
+        if self._next.get(partition) != position:
+            self.finish(self.open(partition, position - 1))
 
     def finish(self, ticket: Ticket) -> None:
         ticket.finished = True
         self.open_bytes -= ticket.size
-        self.open_records[ticket.partition[0]] -= 1
+        self.open_records[ticket.partition] -= 1
         tickets = self._tickets[ticket.partition]
         while tickets and tickets[0].finished:
             self.uncommitted[ticket.partition] = tickets.popleft().offset + 1
-        self.changed.set()
 
     def committed(self, offsets: dict[Partition, int]) -> None:
         for partition, offset in offsets.items():
@@ -68,7 +74,6 @@ class Ledger:
     def close(self) -> None:
         """No more of its records are to be started. Those in hand may still be finished."""
         self.closed = True
-        self.changed.set()
 
     def unfinished(self) -> list[Ticket]:
         return [t for tickets in self._tickets.values() for t in tickets if not t.finished]

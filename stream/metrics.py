@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Sequence
+from datetime import datetime
 from functools import cache
 from typing import get_args
 
@@ -14,6 +15,7 @@ from memetag.models.verdict import Verdict
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_YOUNGEST_SECONDS, _OLDEST_SECONDS = -60, 30 * 86400
 _TWENTIETHS = [n / 20 for n in range(1, 21)]
 
 LATENCY = Histogram(
@@ -63,7 +65,7 @@ BLOCK_GUARD = Gauge("memetag_block_guard_active", "1 while the model's blocks ar
 BANK_ENTRIES = Gauge("memetag_bank_entries", "Entries in this worker's copy of the bank.")
 BANK_READY = Gauge("memetag_bank_ready", "1 once this worker has caught up with the bank.")
 BANK_LAG = Gauge("memetag_bank_lag", "Records of the bank topic that this worker has yet to read.")
-BANK_MISSING = Gauge("memetag_bank_missing", "1 if this worker started with no bank topic to read.")
+BANK_MISSING = Gauge("memetag_bank_missing", "1 while this worker has no bank topic to read.")
 FEEDBACK_LAG = Gauge("memetag_feedback_lag", "Feedback records that this worker has yet to apply.")
 FEEDBACK_IMAGES = Gauge("memetag_feedback_images", "Blocked images that wait to be looked at.")
 GPU_MEMORY_USED = Gauge("memetag_gpu_memory_used_bytes", "In use on the card. 0 on a CPU.")
@@ -86,6 +88,14 @@ for _metric, _values in (
         _metric.labels(_value)
 
 
+def age(posted_at: datetime | None, now: datetime) -> float | None:
+    """In seconds. None for a timestamp that tells of a wrong clock or unit, and not of a wait."""
+    if not posted_at:
+        return None
+    seconds = (now - posted_at).total_seconds()
+    return max(0.0, seconds) if _YOUNGEST_SECONDS <= seconds <= _OLDEST_SECONDS else None
+
+
 def count(verdicts: Sequence[Verdict], publishing_seconds: float) -> None:
     """They were published together."""
     STAGE.labels("publish").observe(publishing_seconds)
@@ -95,8 +105,8 @@ def count(verdicts: Sequence[Verdict], publishing_seconds: float) -> None:
         if is_meme is not None:
             GATE.labels("meme" if is_meme else "not_meme").inc(number)
     for verdict in verdicts:
-        if verdict.posted_at:
-            LATENCY.observe(max(0.0, (verdict.judged_at - verdict.posted_at).total_seconds()))
+        if (latency := age(verdict.posted_at, verdict.judged_at)) is not None:
+            LATENCY.observe(latency)
         if verdict.error:
             DEAD_LETTERS.labels(verdict.error.code).inc()
         if verdict.match:

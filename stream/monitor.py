@@ -17,6 +17,7 @@ from memetag.models.errors import SetupError
 from memetag.stream import kafka, metrics
 from memetag.stream.consumer import Consumer
 from memetag.stream.settings import WorkerSettings
+from memetag.stream.topic_ids import remade, topic_ids
 
 _POLL_SECONDS = 1
 _ANSWER_SECONDS = 5
@@ -33,6 +34,9 @@ class Monitor:
         self._consumer: Consumer | None = None
         self._progress_at: float | None = None  # None while the models load, however long that is
         self._reachable = True
+        self._topics = {settings.posts_topic, *settings.outputs}
+        self._missing: set[str] = set()
+        self._bank_id = ""
         metrics.STALLED.set_function(self._stalled_for)
         for topic in (settings.posts_topic, settings.retries):
             metrics.LOST.labels(topic)
@@ -60,34 +64,67 @@ class Monitor:
         finally:
             await runner.cleanup()
 
+    async def expect_bank(self, reader: AIOKafkaConsumer) -> None:
+        """Call before the bank is read: the worker's copy is of the topic that stands there now."""
+        self._topics |= {self._settings.bank_topic, self._settings.feedback_topic}
+        await self._check_topics(reader)
+
     async def watch(self, consumer: Consumer) -> NoReturn:
-        """Raises once the worker has been stuck for too long."""
+        """Raises once the worker has been stuck for too long, or its bank has been replaced."""
         # Long enough to isolate a post that hangs the models, or that post would be a crash loop.
         limit = self._settings.stall_timeout + 3 * self._settings.batch_timeout
         self._consumer = consumer
         consumer.on_commit = self._progress
         self._progress()
-        # A connection of its own: the worker's learns nothing new while it has no room to fetch.
-        async with kafka.new_consumer(self._settings) as observer:
+        # Connections of their own: the worker's learns nothing new while it has no room to fetch.
+        async with (
+            kafka.new_consumer(self._settings) as readable,
+            kafka.new_consumer(self._settings, isolation_level="read_uncommitted") as written,
+        ):
             while self._stalled_for() < limit:
                 self._measure_age(consumer)
-                await self._measure_lag(consumer, observer)
+                await asyncio.gather(
+                    self._check_topics(readable), self._measure_lag(consumer, readable, written)
+                )
                 await asyncio.sleep(_POLL_SECONDS)
         raise SetupError(f"{self._stall()}. Its posts are safe in Kafka: start it again.")
+
+    async def _check_topics(self, observer: AIOKafkaConsumer) -> None:
+        if (ids := await topic_ids(observer, self._topics)) is None:
+            return
+        missing, bank = self._topics - ids.keys(), self._settings.bank_topic
+        for name in missing - self._missing:
+            log.error(
+                "Kafka no longer has the topic %s, or no longer lets this worker see it", name
+            )
+        self._missing = missing
+        if bank in self._topics:
+            metrics.BANK_MISSING.set(bank in missing)
+            self._bank_id = self._bank_id or ids.get(bank, "")
+            if remade(self._bank_id, ids.get(bank, "")):
+                raise SetupError(
+                    f"{bank} was deleted and made again, so this worker's copy of the bank is out "
+                    "of date. Start the worker again, and import an export if decisions were lost."
+                )
 
     def _measure_age(self, consumer: Consumer) -> None:
         now, tickets = datetime.now(UTC), consumer.ledger.unfinished()
         for topic in (self._settings.posts_topic, self._settings.retries):
-            times = [t.posted_at for t in tickets if t.posted_at and t.partition[0] == topic]
-            metrics.OLDEST.labels(topic).set((now - min([now, *times])).total_seconds())
+            ages = [metrics.age(t.posted_at, now) for t in tickets if t.partition[0] == topic]
+            metrics.OLDEST.labels(topic).set(max(filter(None, ages), default=0))
 
-    async def _measure_lag(self, consumer: Consumer, observer: AIOKafkaConsumer) -> None:
+    async def _measure_lag(
+        self, consumer: Consumer, readable: AIOKafkaConsumer, written: AIOKafkaConsumer
+    ) -> None:
+        """Posts behind an open transaction are lag. They cannot be read, so they are no stall."""
         ledger = consumer.ledger
         if not ledger.active:
             return
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
-                ends = await observer.end_offsets(list(await consumer.positions()))
+                partitions = list(await consumer.positions())
+                readable_ends = await readable.end_offsets(partitions)
+                ends = await written.end_offsets(partitions)
                 positions = await consumer.positions()
         except (TimeoutError, errors.KafkaError):
             if self._reachable and not ledger.closed:
@@ -104,7 +141,8 @@ class Monitor:
         metrics.LAG.clear()  # of partitions that have moved on
         for partition, lag in lags.items():
             metrics.LAG.labels(*partition).set(lag)
-        if consumer.sees_posts and not any(lags.values()) and not ledger.uncommitted:
+        unread = any(positions[p] < end for p, end in readable_ends.items())
+        if consumer.sees_posts and not (unread or in_hand or ledger.uncommitted):
             self._progress()
 
     def _progress(self) -> None:
@@ -115,9 +153,11 @@ class Monitor:
 
     def _stall(self) -> str:
         cause = "nothing is being committed" if self._reachable else "Kafka does not answer"
-        if self._consumer and self._consumer.ledger.active and not self._consumer.sees_posts:
-            cause = f"Kafka has no topic {self._settings.posts_topic}"
+        cause = self._absence() or cause
         return f"The worker has made no progress for {self._stalled_for():.0f} s: {cause}"
+
+    def _absence(self) -> str | None:
+        return f"Kafka has no topic {', '.join(sorted(self._missing))}" if self._missing else None
 
     async def _healthz(self, _: web.Request) -> web.Response:
         stalled = self._stalled_for() > self._settings.stall_timeout
@@ -126,6 +166,8 @@ class Monitor:
     async def _readyz(self, _: web.Request) -> web.Response:
         if not self._consumer:
             return _answer(self.starting)
+        if self._missing:
+            return _answer(self._absence())
         if not self._consumer.ledger.active:
             return _answer("The worker is joining or leaving its group")
         return _answer(None if self._reachable else "Kafka does not answer")

@@ -26,7 +26,6 @@ from memetag.stream.settings import WorkerSettings
 from memetag.stream.shadow import Shadow
 
 _CLOSING_SECONDS = 30
-_METADATA_MS = 5000  # a broker that has just started may deny having a topic
 
 log = logging.getLogger(__name__)
 Client = TypeVar("Client", AIOKafkaConsumer, AIOKafkaProducer)
@@ -84,9 +83,11 @@ class _Worker:
         replica = Replica(settings, outbox)
         if with_bank:
             reader = kafka.new_consumer(
-                settings, auto_offset_reset="earliest", metadata_max_age_ms=_METADATA_MS
+                settings, auto_offset_reset="earliest", metadata_max_age_ms=kafka.METADATA_MS
             )
-            tasks.create_task(replica.run(await _started(reader, resources)))
+            await _started(reader, resources)
+            await monitor.expect_bank(reader)
+            tasks.create_task(replica.run(reader))
 
         log.info("Metrics and probes are on http://%s. Loading the models", monitor.address)
         inference = Inference(settings, self._canary)
@@ -122,7 +123,7 @@ class _Worker:
             outbox=outbox,
         )
         log.info("Judging %s with %s", settings.posts_topic, inference.current.name)
-        app = self._app = App(settings, posts)
+        app = self._app = App(settings, posts, tasks)
         resources.push_async_callback(app.close)
         tasks.create_task(app.run())
         tasks.create_task(app.reader.deliver())
@@ -183,14 +184,8 @@ async def _create(settings: WorkerSettings, topics: list[str]) -> None:
 async def _read_feedback(
     reader: FeedbackReader, settings: WorkerSettings, resources: AsyncExitStack
 ) -> None:
-    consumer = kafka.new_consumer(
-        settings,
-        group_id=settings.feedback_group,
-        auto_offset_reset="earliest",  # whatever --start is: a decision does not go stale
-        session_timeout_ms=int(settings.session_timeout * 1000),
-        heartbeat_interval_ms=1000,
-        metadata_max_age_ms=_METADATA_MS,
-    )
+    # From the earliest record, whatever --start is: a decision does not go stale.
+    consumer = kafka.new_member(settings, settings.feedback_group, auto_offset_reset="earliest")
     consumer.subscribe([settings.feedback_topic])
     await reader.run(await _started(consumer, resources))  # starting waits to join the group
 

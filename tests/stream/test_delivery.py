@@ -1,9 +1,18 @@
 """No post is lost: commits, kills, drains, rebalances and retention, on the real broker."""
 
+import asyncio
 import signal
 import time
+from contextlib import AsyncExitStack
 
+import pytest
+from aiokafka import ConsumerRebalanceListener
+from confluent_kafka.admin import NewPartitions
 from kafka_rig import Rig, ended, json_post, until
+
+from memetag.models.errors import SetupError
+from memetag.stream import kafka
+from memetag.stream.settings import WorkerSettings
 
 
 def feed_until(rig, ids, condition):
@@ -79,12 +88,38 @@ def test_sigterm_and_rebalances_repeat_no_verdict(rig):
     assert "Traceback" not in first.log + second.log
 
 
+def test_a_request_to_join_outlasts_the_slowest_members_drain(rig, monkeypatch, caplog):
+    class Slow(ConsumerRebalanceListener):
+        async def on_partitions_revoked(self, revoked):
+            await asyncio.sleep(2 if revoked else 0)
+
+        def on_partitions_assigned(self, assigned):
+            pass
+
+    async def join(members):
+        member = kafka.new_member(WorkerSettings(**rig.settings), rig.group, rebalance_seconds=20)
+        member.subscribe([rig.topics["posts"]], listener=Slow())
+        return await members.enter_async_context(member)
+
+    async def run():
+        async with AsyncExitStack() as members:
+            await join(members)
+            caplog.clear()
+            assert (await join(members)).assignment()
+            assert "RequestTimedOut" not in caplog.text
+
+    monkeypatch.setattr(kafka, "_REQUEST_SECONDS", 1)
+    asyncio.run(run())
+
+
 def test_the_drain_has_a_deadline(rig):
     worker = rig.worker(drain_timeout=1, batch_timeout=3000).ready()
     rig.post("stuck", b"sleep 3000")
     until(lambda: worker.metric("memetag_batch_size_sum") == 1)
     assert worker.process.stop() == 0
     assert "1 posts were not finished in time" in worker.log
+    with pytest.raises(SetupError):
+        worker.metric("memetag_verdicts_total")
     assert sum(rig.committed().values()) == 0
 
 
@@ -92,11 +127,16 @@ def test_latest_applies_only_to_a_new_group(rig):
     rig.post("old", b"old")
     rig.flush()
     assert rig.worker(start="latest").ready().process.stop() == 0
-    rig.post("while-down", b"new")
+    posts = rig.topics["posts"]
+    rig.admin.create_partitions([NewPartitions(posts, 4)])[posts].result()
+    until(lambda: len(rig.admin.list_topics(timeout=30).topics[posts].partitions) == 4)
+    rig.producer = rig.new_producer()
+    rig.post("while-down", b"new", partition=0)
+    rig.post("in-a-new-partition", b"new", partition=3)
     rig.flush()
-    rig.worker(start="latest")
-    rig.wait("while-down")
-    assert len(rig.all_records("verdicts")) == 1
+    rig.worker(start="latest").ready()
+    rig.wait("while-down", "in-a-new-partition", seconds=30)
+    assert len(rig.all_records("verdicts")) == 2
 
 
 def test_what_retention_deletes_unjudged_is_logged_and_counted(rig):
@@ -125,10 +165,20 @@ def test_aborted_posts_are_not_judged_and_markers_are_no_backlog(rig):
     rig.wait("kept")
     assert list(rig.verdicts()) == ["kept"]
 
-    until(lambda: rig.committed()[0] == 3)
-    committed_at = time.monotonic()
-    until(lambda: worker.metric("memetag_stalled_seconds") < time.monotonic() - committed_at - 1)
-    assert worker.metric("memetag_consumer_lag") == 0
+    until(lambda: rig.committed()[0] == 4, 30)  # past the marker, which is then never "lost"
+    until(lambda: worker.metric("memetag_consumer_lag") == 0)
+
+    # Posts behind an open transaction are lag, but no sign that the worker is stuck.
+    producer.begin_transaction()
+    producer.produce(rig.topics["posts"], b"image", "open", partition=0)
+    producer.flush()
+    rig.post("behind", b"image", partition=0)
+    rig.flush()
+    until(lambda: worker.metric("memetag_consumer_lag") == 2, 30)
+    seen_at = time.monotonic()
+    until(lambda: worker.metric("memetag_stalled_seconds") < time.monotonic() - seen_at - 0.5)
+    producer.abort_transaction()
+    rig.wait("behind")
 
 
 def test_a_backlog_that_does_not_move_fails_healthz_until_it_does(rig, tmp_path):
@@ -139,3 +189,15 @@ def test_a_backlog_that_does_not_move_fails_healthz_until_it_does(rig, tmp_path)
     assert "nothing is being committed" in worker.get("/healthz")[1]
     (tmp_path / "go").touch()
     until(lambda: worker.get("/healthz")[0] == 200)
+
+
+def test_a_post_on_an_idle_partition_passes_anothers_backlog(rig):
+    for n in range(5000):
+        rig.post(f"backlog-{n}", f"sleep 0.1 {n}".encode(), partition=0)
+    rig.flush()
+    rig.worker()
+    rig.wait("backlog-0")
+    rig.post("idle", b"idle", partition=1)
+    rig.flush()
+    until(lambda: "idle" in rig.verdicts() or len(rig.verdicts()) > 300)
+    assert "idle" in rig.verdicts()

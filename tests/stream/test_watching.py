@@ -67,6 +67,23 @@ def test_a_malformed_trace_is_dropped(rig):
     assert "private" not in rig.workers[0].log
 
 
+def test_a_timestamp_that_cannot_be_true_is_no_latency(rig):
+    (worker,) = rig.workers
+    rig.judge(b"now")
+    for stamp in (1, 1_798_876_800):  # the second is in seconds
+        rig.judge(b"then", timestamp=stamp)
+    until(lambda: worker.metric("memetag_verdicts_total") == len(rig.all_records("verdicts")))
+    assert 0 < worker.metric("memetag_latency_seconds_sum") < 86400
+
+
+def test_the_rig_refuses_a_metric_that_does_not_exist(rig):
+    (worker,) = rig.workers
+    with pytest.raises(LookupError, match="no metric"):
+        worker.metric("memetag_verdicts")
+    with pytest.raises(LookupError, match="decision"):
+        worker.metric("memetag_verdicts_total", result="allow")
+
+
 def test_the_gates_misses_are_counted_once_for_each_image(rig):
     for image in (b"gated", b"gated harm", b"gated harm"):
         assert rig.judge(image)["decision"] == "allow"
