@@ -1,7 +1,9 @@
 """Where the models run, and where their converted forms are kept."""
 
 import hashlib
+import os
 import shutil
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -55,22 +57,35 @@ class Runtime:
                     shutil.rmtree(folder, ignore_errors=True)
                     folder.mkdir()
                     build(folder)
-                    (folder / _CONTENTS).write_text(_listing(folder))
+                    (folder / _CONTENTS).write_bytes(_listing(folder))
         except OSError as error:
             raise SetupError(
-                f"Cannot write to {folder.parent} ({error.strerror}): set --cache-dir."
+                f"{folder} is missing or damaged, and cannot be written ({error.strerror}): "
+                "set --cache-dir."
             ) from error
         return folder
 
 
-def _listing(folder: Path) -> str:
+def _listing(folder: Path) -> bytes:
     files = sorted(file for file in folder.iterdir() if file.name != _CONTENTS)
-    return "".join(f"{file.name} {file.stat().st_size}\n" for file in files)
+    return os.fsencode("".join(f"{f.name} {f.stat().st_size} {_checksum(f):08x}\n" for f in files))
+
+
+def _checksum(path: Path) -> int:
+    """It is taken at every start and guards against accidents, so it is a fast one."""
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(2**18):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
 
 
 def _is_whole(folder: Path) -> bool:
-    """Not if a build was interrupted, or something has cleaned the cache by the age of files."""
-    return (folder / _CONTENTS).is_file() and (folder / _CONTENTS).read_text() == _listing(folder)
+    """Not if a build was interrupted, or a file has since been lost or damaged."""
+    try:
+        return (folder / _CONTENTS).read_bytes() == _listing(folder)
+    except OSError:  # which is also how it looks while another process builds it again
+        return False
 
 
 def fingerprint(*parts: object) -> str:
