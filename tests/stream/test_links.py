@@ -4,21 +4,27 @@ import asyncio
 import gzip
 import threading
 import time
+from hashlib import sha256
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from kafka_rig import Rig, WebServer, json_post, until
+from pictures import encode
+from PIL import Image
 
 from memetag.local.process import claim_port
 from memetag.models.errors import BadPost
 from memetag.models.post import MAX_IMAGE_BYTES
 from memetag.stream.links import AllowList, Links
+from memetag.stream.records import Trail
 from memetag.stream.settings import LinkSettings
 
 LISTED = AllowList(
     LinkSettings(url_hosts="CDN.example, *.img.example store.example:9000").url_hosts
 )
+PATIENCE = 20
 SIGNATURE = "?X-Sig=se%2fcret%3D~&b=%41+c"
 
 
@@ -88,6 +94,8 @@ def answer(request):
             request.reply(307, Location="loop")
         case ["hang"]:
             request.hang()
+        case ["half"]:
+            cut(request, noise("JPEG"), "closed")
         case ["large"]:
             request.reply(200, **{"Content-Length": str(MAX_IMAGE_BYTES + 1)})
         case ["bomb"]:
@@ -163,7 +171,7 @@ def test_passing_failures_are_retried_and_keep_their_source(shared, web):
 
 
 def test_an_outage_delays_its_posts_and_holds_back_no_others(shared):
-    ids = [f"down-{n}" for n in range(300)]  # more than a worker holds of the retry topic
+    ids = [f"down-{n}" for n in range(300)]  # more than a host's connections and its line
     letters = len(shared.all_records("dead_letters"))
     retries = len(shared.all_records("retries"))
     for id in ids:
@@ -217,8 +225,9 @@ def test_connections_to_a_host_are_capped():
         links = Links(LinkSettings(url_hosts=host, url_connections=4))
 
         async def download(n):
-            async with links.download(f"http://{host}/", first_try=n % 2 == 0) as file:
-                return file.tell()
+            trail = Trail(topic="posts", partition=0, offset=n, failures=n % 2)
+            async with links.download(f"http://{host}/", trail) as download:
+                return download.file.tell()
 
         assert await asyncio.gather(*map(download, range(20))) == [5] * 20
         await links.close()
@@ -226,3 +235,71 @@ def test_connections_to_a_host_are_capped():
     with WebServer(slowly) as web:
         asyncio.run(main(web.host))
     assert 1 < most <= 4
+
+
+def noise(format, **options):
+    pixels = np.random.default_rng(0).integers(0, 256, (64, 64, 3), dtype=np.uint8)
+    return encode(Image.fromarray(pixels), format, **options)
+
+
+def cut(request, body, how):
+    half = body[: len(body) // 2]
+    request.close_connection = True
+    if how == "closed":
+        request.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n" + half)
+    elif how == "understated":
+        request.reply(200, half)
+    elif how == "overrun":
+        request.reply(200, body, **{"Content-Length": str(len(half))})
+    else:
+        request.reply(200, half, **{"Content-Length": str(len(body))})
+
+
+def test_an_image_that_is_stored_cut_short_is_judged_at_the_third_try(shared, web):
+    verdict = shared.judge(link(web, "half"))
+    assert (verdict["decision"], verdict["unexamined"]) == ("review", ["cut_short"])
+    assert web.paths.count("/half") == 3
+
+
+def test_a_download_cut_short_is_tried_again_and_never_allowed(rig):
+    photo, ways = noise("JPEG"), ("closed", "understated", "overstated", "overrun")
+
+    def answer(request):
+        _, when, how = request.path.split("/")
+        if when == "once" and request.server.paths.count(request.path) > 1:
+            request.reply(200, photo)
+        else:
+            cut(request, photo, how)
+
+    with WebServer(answer) as web:
+        rig.worker(url_hosts=web.host, url_retry_seconds=0.1).ready()
+        ids = [f"{when}/{how}" for when in ("once", "always") for how in ways]
+        for id in ids:
+            rig.post(id, link(web, id))
+        verdicts = rig.wait(*ids)
+    for verdict in verdicts[:4]:
+        assert (verdict["decision"], verdict["sha256"]) == ("allow", sha256(photo).hexdigest())
+    for verdict in verdicts[4:7]:
+        assert (verdict["decision"], verdict["unexamined"]) == ("review", ["cut_short"])
+    assert verdicts[7]["reasons"] in (["unexamined"], ["url_unavailable"])  # by how it is split
+    assert rig.judge(photo[: len(photo) // 2])["unexamined"] == []  # posted so, it is all there is
+
+
+@pytest.mark.parametrize("fault", ["silent", "stalled"])
+def test_bad_links_hold_back_no_post_and_no_other_hosts_retry(rig, web, fault):
+    """The bad links never time out here, so whatever waits for them waits for good."""
+
+    def badly(request):
+        if fault == "stalled":
+            request.reply(200, b"part", **{"Content-Length": "100"})
+        request.hang()
+
+    with WebServer(badly) as bad:
+        rig.worker(url_hosts=f"{web.host},{bad.host}", url_timeout=3600).ready()
+        for n in range(1500):
+            rig.post(str(n), link(bad, str(n)), partition=0)
+        rig.post("raw", b"raw", partition=0)
+        rig.wait("raw", seconds=PATIENCE)
+        until(lambda: len(rig.records("retries")) >= 1500, PATIENCE)
+        rig.post("flaky", link(web, f"flaky/busy?{fault}"), partition=0)
+        assert rig.wait("flaky", seconds=PATIENCE)[0]["decision"] == "allow"

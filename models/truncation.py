@@ -1,0 +1,87 @@
+"""Whether an image file ends before its format says that it should. Nothing is decoded."""
+
+import re
+from collections.abc import Callable
+from typing import Literal
+
+# A file with more parts than this is not walked to its end, and so is not known to be whole.
+_MAX_PARTS = 100_000
+_JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")  # not stuffing, padding or a restart
+
+
+def is_cut_short(data: bytes) -> bool:
+    """False for a format that is not known. Bytes after a file's proper end do not matter."""
+    return not data or any(
+        start.match(data) and not is_whole(data) for start, is_whole in _FORMATS.items()
+    )
+
+
+def _jpeg(data: bytes) -> bool:
+    """Segments are stepped over, since a thumbnail in one has an end marker of its own."""
+    at = 2
+    for _ in range(_MAX_PARTS):
+        if not (marker := _JPEG_MARKER.search(data, at)):
+            break
+        if marker[0] == b"\xff\xd9":
+            return True
+        at = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2])
+    return False
+
+
+def _gif(data: bytes) -> bool:
+    def palette(flags: bytes) -> int:
+        return 6 << (flags[0] & 7) if flags >= b"\x80" else 0
+
+    if data.endswith(b"\0;"):  # if that is by chance, it is inside a frame, which will not decode
+        return True
+    at, in_block = 13 + palette(data[10:11]), False
+    for _ in range(_MAX_PARTS):
+        if at >= len(data):
+            break
+        if in_block:
+            at, in_block = at + 1 + data[at], data[at] > 0
+        elif data[at] == ord(";"):
+            return True
+        elif data[at] == ord(","):  # a frame
+            at, in_block = at + 11 + palette(data[at + 9 : at + 10]), True
+        elif data[at] == ord("!"):  # an extension
+            at, in_block = at + 2, True
+        else:
+            at += 1
+    return False
+
+
+def _boxes(data: bytes) -> bool:
+    """AVIF and HEIC: the box that describes the pictures and the box that holds them."""
+    at, missing = 0, {b"meta", b"mdat"}
+    for _ in range(_MAX_PARTS):
+        size, kind = int.from_bytes(data[at : at + 4]), data[at + 4 : at + 8]
+        at += int.from_bytes(data[at + 8 : at + 16]) if size == 1 else size
+        missing.discard(kind)
+        if not size or not missing or at >= len(data):  # a size of 0 means all the rest
+            break
+    return at <= len(data) and not missing
+
+
+def _tiff(data: bytes) -> bool:
+    """Every page's directory is there. A page whose pixels are not will not decode."""
+    order: Literal["little", "big"] = "little" if data.startswith(b"II") else "big"
+    link, seen = 4, set[int]()
+    while link + 4 <= len(data) and len(seen) < _MAX_PARTS:
+        page = int.from_bytes(data[link : link + 4], order)
+        if not page or page in seen:
+            return True
+        seen.add(page)
+        link = page + 2 + 12 * int.from_bytes(data[page : page + 2], order)
+    return False
+
+
+_FORMATS: dict[re.Pattern[bytes], Callable[[bytes], bool]] = {
+    re.compile(rb"\xff\xd8"): _jpeg,
+    re.compile(rb"\x89PNG"): lambda data: data.rfind(b"\0\0\0\0IEND") > 0,
+    re.compile(rb"GIF8"): _gif,
+    re.compile(rb"RIFF"): lambda data: len(data) >= 8 + int.from_bytes(data[4:8], "little"),
+    re.compile(rb"(?s)....ftyp"): _boxes,
+    re.compile(rb"BM"): lambda data: len(data) >= int.from_bytes(data[2:6], "little"),
+    re.compile(rb"II\*\0|MM\0\*"): _tiff,
+}
