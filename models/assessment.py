@@ -21,6 +21,8 @@ class Pdq(BaseModel):
 
     hash: str = Field(pattern=r"^[0-9a-f]{64}$")
     quality: int = Field(ge=0, le=100, description="Under 50, the picture is too plain to match.")
+    # Of the file's own pixels, where EXIF turns them or some are transparent. Lists hold these.
+    stored: tuple["Pdq", ...] = ()
 
 
 class Assessment(BaseModel):

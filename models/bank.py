@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from pydantic_core import from_json, to_json
 
-from memetag.models.assessment import Assessment
+from memetag.models.assessment import Assessment, Pdq
 from memetag.models.bank_entry import (
     KEY,
     MIN_QUALITY,
@@ -117,10 +117,10 @@ class Bank:
         if isinstance(result, BadPost):
             return None
         near = None
-        if result.pdq and result.pdq.quality >= MIN_QUALITY:
+        if result.pdq:
             # OCR cannot have misread an overlay_text, or a known template that has no words.
             certain = bool(overlay_text) or (not read and _packed(sha256) in self._captions)
-            near = self._nearest(result.pdq.hash, read, certain)
+            near = self._nearest(result.pdq, read, certain)
         if own and near and near.decision == "block" and near.decided_at > own.decided_at:
             # Either a moderator changed their mind, or the blocked image is this one with a small,
             # hateful edit. Only a person can tell.
@@ -142,10 +142,10 @@ class Bank:
                 row = self._row(key)
                 yield _match(key, row, "exact", row.decision)
 
-    def _search(self, pdq: str, text: str, certain: bool) -> Match | None:
+    def _search(self, pdq: Pdq, text: str, certain: bool) -> Match | None:
         """A block before a review, and then the latest. `certain` is whether `text` is exact."""
         found = []
-        for key, distance in self._index.near(pdq):
+        for key, distance in self._near(pdq).items():
             row = self._row(key)
             finding = self._compare(row.text, text)
             another_caption = certain and _has_caption(key) and finding != ("copy", "block")
@@ -155,6 +155,15 @@ class Bank:
             return None
         _, _, key, distance, (kind, decision) = max(found)
         return _match(key, self._row(key), kind, decision, distance)
+
+    def _near(self, pdq: Pdq) -> dict[bytes, int]:
+        """Each near entry's least distance. Only a list's hashes may be of the stored pixels."""
+        distances: dict[bytes, int] = {}
+        for each in (pdq, *pdq.stored):
+            for key, distance in self._index.near(each.hash) if each.quality >= MIN_QUALITY else ():
+                if each is pdq or _unpacked(key).startswith(PDQ_KEY):
+                    distances[key] = min(distance, distances.get(key, distance))
+        return distances
 
     def _compare(
         self, blocked: str | None, posted: str
