@@ -72,7 +72,7 @@ async def replay(
             if trail.source in seen or trail.code == INVALID_FEEDBACK:
                 continue
             seen.add(trail.source)
-            record = await _original(consumer, trail.source) if trail.pointer else letter.record
+            record = await _original(consumer, trail) if trail.pointer else letter.record
             if record is None:
                 report(trail, f"the original is no longer at {trail.source}")
             elif await outbox.retry(record, Trail.start(trail.restore(record))):
@@ -81,7 +81,8 @@ async def replay(
                 report(trail, f"it is too large for {settings.retries}; raise max.message.bytes")
 
 
-async def _original(consumer: AIOKafkaConsumer, source: Source) -> Record | None:
+async def _original(consumer: AIOKafkaConsumer, trail: Trail) -> Record | None:
+    source = trail.source
     if source.topic not in await consumer.topics():
         return None
     partition = TopicPartition(source.topic, source.partition)
@@ -92,4 +93,6 @@ async def _original(consumer: AIOKafkaConsumer, source: Source) -> Record | None
             found = await consumer.getone()
     except (errors.OffsetOutOfRangeError, TimeoutError):
         return None
-    return kafka.to_record(found) if found.offset == source.offset else None
+    record = kafka.to_record(found)
+    # If the topic has been made again, another post stands at that offset.
+    return record if (record.source, record.posted_at) == (source, trail.posted_at) else None

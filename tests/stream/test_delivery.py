@@ -42,7 +42,7 @@ def test_an_offset_is_not_committed_past_an_unfinished_post(rig, tmp_path):
 
     assert rig.committed()[0] == 1
     until(lambda: worker.metric("memetag_consumer_lag", partition="0") == 1)
-    assert worker.metric("memetag_oldest_unjudged_seconds", topic=rig.topics["posts"]) > 0
+    until(lambda: worker.metric("memetag_oldest_unjudged_seconds", topic=rig.topics["posts"]) > 0)
     (tmp_path / "go").touch()
     until(lambda: rig.committed()[0] == 3)
 
