@@ -1,11 +1,10 @@
 """From a post's bytes to the pictures that a viewer may see in it."""
 
-import io
 import math
 import struct
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 
 import cv2
@@ -16,6 +15,8 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageSequence, UnidentifiedImageError
 from PIL.GifImagePlugin import GifImageFile
 
+from memetag.models.budget import Budget
+from memetag.models.decoding_cost import MeteredFile, frame_cost
 from memetag.models.errors import BadPost
 from memetag.models.post import check_size
 
@@ -38,6 +39,11 @@ _CELL, _SAME_FRAME = 5, 12
 _FRAMES_COMPARED = 64  # the latest distinct ones
 _SAME_COLOUR = 12
 _PIXELS_WITH_BORDER = 16_000_000  # the most that are kept for the sake of what is inside it
+_PIXELS_KEPT = 36_000_000  # the most that are kept of a long strip
+_BYTES_FOR_EACH_KEPT_PIXEL = 14  # in the copies that are made after decoding
+_SECONDS_FOR_EACH_KEPT_PIXEL = 8e-9  # to compare a picture with earlier ones and find its border
+_BAND_PIXELS = 1_000_000
+_USUAL_FRAME_SECONDS = 0.05  # to search and encode it
 _JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
 _EXIF = b"Exif\0\0"
 _UPRIGHT = {  # by EXIF orientation
@@ -53,14 +59,22 @@ _UPRIGHT = {  # by EXIF orientation
 # Pillow warns from 89 megapixels, which is within the limit here.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 pillow_heif.register_heif_opener(thumbnails=False)
+Image.core.set_block_size(2**26)  # glibc gives blocks of over 32 MB back as soon as they are freed
 cv2.setNumThreads(0)  # the parallelism is across posts
 
 
-def pictures(data: bytes, large_jpegs: JpegDecoder | None = None) -> Iterator[Picture]:
+def pictures(
+    data: bytes,
+    large_jpegs: JpegDecoder | None = None,
+    budget: Budget | None = None,
+    on_first: Callable[[Image.Image], None] | None = None,  # is given the first frame as stored
+) -> Generator[Picture, None, None]:
     """Each distinct frame, upright; a transparent one on white and on black.
 
-    Frames are decoded as they are asked for. Raises BadPost.
+    Frames are decoded as they are asked for, while `budget` lasts. A heavy one first waits for
+    memory, which is held until the generator ends or is closed. Raises BadPost.
     """
+    budget = budget or Budget()
     check_size(len(data))
     if not data:
         raise BadPost("empty_image", "The post holds no image.")
@@ -71,19 +85,21 @@ def pictures(data: bytes, large_jpegs: JpegDecoder | None = None) -> Iterator[Pi
     ):
         data += _JPEG_END
     seen: deque[Picture] = deque(maxlen=_FRAMES_COMPARED)
-    with _decoder_errors(data), Image.open(io.BytesIO(data), formats=FORMATS) as image:
-        _check_limits(image, data)
-        decoded = 0
-        for frame in _frames(image, data, None if cut_short else large_jpegs):
-            decoded += frame.width * frame.height  # later frames can outgrow the first
-            _check_pixels(frame, decoded)
-            for picture in _as_shown(frame):
-                cells = _grid(picture)
-                if cut_short and (cells == 128).mean() > 0.9:  # the decoder's grey filling
-                    raise BadPost("corrupt_image", "The JPEG ends before its picture begins.")
-                if not any(_same(cells, other) for other in reversed(seen)):
-                    seen.append(cells)
-                    yield picture
+    try:
+        with _decoder_errors(data):
+            for frame in _frames(data, None if cut_short else large_jpegs, budget):
+                if on_first and not seen:
+                    on_first(frame)
+                for picture in _as_shown(frame):
+                    budget.spend(picture.size / 3 * _SECONDS_FOR_EACH_KEPT_PIXEL)
+                    cells = _grid(picture)
+                    if cut_short and (cells == 128).mean() > 0.9:  # the decoder's grey filling
+                        raise BadPost("corrupt_image", "The JPEG ends before its picture begins.")
+                    if not any(_same(cells, other) for other in reversed(seen)):
+                        seen.append(cells)
+                        yield picture
+    finally:
+        budget.release()
 
 
 def detection_scale(width: int, height: int) -> float:
@@ -100,11 +116,57 @@ def resize(picture: Picture, width: int, height: int) -> Picture:
     return np.asarray(cv2.resize(picture, (width, height), interpolation=method))
 
 
-def _frames(image: Image.Image, data: bytes, large: JpegDecoder | None) -> Iterable[Image.Image]:
-    if not data.startswith(_JPEG_START):
-        return ImageSequence.Iterator(image)
-    # The later frames of a JPEG are depth and gain maps, which no viewer shows.
+def _frames(data: bytes, large: JpegDecoder | None, budget: Budget) -> Iterator[Image.Image]:
+    """Each frame is paid for before it is decoded."""
+    file = MeteredFile(data, budget)
+    with Image.open(file, formats=FORMATS) as image:
+        count, decoded = _check_limits(image, data, file), 0
+        # The later frames of a JPEG are depth and gain maps, which no viewer shows.
+        jpeg = data.startswith(_JPEG_START)
+        for frame in [image] if jpeg else ImageSequence.Iterator(image):
+            pixels = frame.width * frame.height
+            _check_pixels(frame, decoded + pixels)  # later frames can outgrow the first
+            cost = frame_cost(frame, data, count, decoded)
+            kept = _kept_pixels(*frame.size, drafted=jpeg)
+            budget.hold(cost.memory + 3 * len(data) + kept * _BYTES_FOR_EACH_KEPT_PIXEL)
+            if not decoded:
+                budget.expect(count * (cost.seconds + _USUAL_FRAME_SECONDS))
+                budget.spend(cost.seconds)
+            elif not budget.afford(cost.seconds, "frames"):
+                return
+            decoded += pixels
+            if jpeg:
+                yield _jpeg(frame, data, large)
+            elif frame.format == "WEBP" and count == 1 and pixels > _PIXELS_WITH_BORDER:
+                yield _large_webp(frame, data)
+            else:
+                yield frame
+
+
+def _kept_pixels(width: int, height: int, *, drafted: bool) -> int:
+    """The most that are left of a frame once it is shrunk."""
+    factor = _reduction(width, height)
+    if drafted:  # libjpeg shrinks by 1, 2, 4 or 8
+        return width * height // min(8, 1 << (factor.bit_length() - 1)) ** 2
+    return min(width * height, max(_PIXELS_WITH_BORDER, width * height // factor**2))
+
+
+def _large_webp(image: Image.Image, data: bytes) -> Image.Image:
+    """Pillow's decoder holds four copies of the pixels, and OpenCV's two."""
+    pixels = cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)
+    if pixels is None:
+        raise BadPost("corrupt_image", "The WEBP image is damaged.")
+    order = cv2.COLOR_BGRA2RGBA if pixels.shape[2] == 4 else cv2.COLOR_BGR2RGB
+    pixels = cv2.cvtColor(pixels, order)
+    frame = Image.fromarray(pixels)
+    frame.info = image.info
+    return frame
+
+
+def _jpeg(image: Image.Image, data: bytes, large: JpegDecoder | None) -> Image.Image:
     scale = _READING_DETAIL * detection_scale(*image.size)
+    if image.width * image.height > _PIXELS_KEPT:
+        scale = min(scale, 0.499)  # just under a half, since the size is rounded up
     usual = image.mode == "RGB" and data.count(_EXIF) == ("exif" in image.info)
     # With its EXIF hidden, since turning a picture upright is done later, and once.
     if large and usual and _reduction(*image.size) > 1 and "progressive" not in image.info:
@@ -112,9 +174,9 @@ def _frames(image: Image.Image, data: bytes, large: JpegDecoder | None) -> Itera
         if pixels is not None:
             frame = Image.fromarray(pixels)
             frame.info = image.info
-            return [frame]
+            return frame
     image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
-    return [image]
+    return image
 
 
 @contextmanager
@@ -155,41 +217,46 @@ def _check_pixels(frame: Image.Image, in_all: int) -> None:
         raise _too_many_pixels()
 
 
-def _check_limits(image: Image.Image, data: bytes) -> None:
+def _check_limits(image: Image.Image, data: bytes, file: MeteredFile) -> int:
+    """Gives the number of frames."""
     _check_pixels(image, 0)
     if data.startswith(_JPEG_START) and data.count(_JPEG_SCAN) > MAX_JPEG_SCANS:
         raise BadPost("too_large", f"The JPEG is over the limit of {MAX_JPEG_SCANS} scans.")
-    if (frames := _frame_count(image, data)) > MAX_FRAMES:
+    if (frames := _frame_count(image, file)) > MAX_FRAMES:
         raise BadPost("too_many_frames", f"The image is over the limit of {MAX_FRAMES:,} frames.")
     _check_pixels(image, frames * image.width * image.height)
+    return frames
 
 
-def _frame_count(image: Image.Image, data: bytes) -> int:
+def _frame_count(image: Image.Image, file: MeteredFile) -> int:
     """Exact up to the limit. GIF and TIFF do not state it, and Pillow would walk the whole file."""
     if image.format not in ("GIF", "TIFF"):
         return getattr(image, "n_frames", 1)
-    frames = 1
-    with Image.open(io.BytesIO(data)) as probe, suppress(EOFError):
+    frames, position = 1, file.tell()
+    with Image.open(file) as probe, suppress(EOFError):
         while frames <= MAX_FRAMES:
             if isinstance(probe, GifImageFile):
                 probe._seek(frames, update_image=False)  # `seek` would decode it
             else:
                 probe.seek(frames)
             frames += 1
+    file.seek(position)
     return frames
 
 
-def _as_shown(frame: Image.Image) -> Iterator[Picture]:
+def upright_turn(frame: Image.Image) -> Image.Transpose | None:
     frame.load()  # which may already turn it, and then clears the orientation
-    turn = None
     with suppress(SyntaxError, ValueError, TypeError, struct.error):  # viewers ignore bad EXIF
-        turn = _UPRIGHT.get(frame.getexif().get(ExifTags.Base.Orientation, 1))
+        return _UPRIGHT.get(frame.getexif().get(ExifTags.Base.Orientation, 1))
+    return None
+
+
+def _as_shown(frame: Image.Image) -> Iterator[Picture]:
+    turn = upright_turn(frame)
     if frame.mode.startswith(("I", "F")):
         frame = _in_eight_bits(frame)
     mode = "RGBA" if frame.has_transparency_data else "RGB"
-    if frame.mode != mode:
-        frame = frame.convert(mode)
-    frame = _reduced(frame)
+    frame = _reduced(frame, mode)
     if turn is not None:
         frame = frame.transpose(turn)
     if mode == "RGB":
@@ -201,19 +268,30 @@ def _as_shown(frame: Image.Image) -> Iterator[Picture]:
         yield np.asarray(shown)
 
 
-def _reduced(frame: Image.Image) -> Image.Image:
-    """As far as leaves enough detail in the part that is inside any border."""
+def _reduced(frame: Image.Image, mode: str) -> Image.Image:
+    """In `mode`, and as small as leaves enough detail in the part that is inside any border."""
     if (factor := _reduction(*frame.size)) <= 1:
-        return frame
-    small = frame.reduce(factor)
+        return frame if frame.mode == mode else frame.convert(mode)
+    small = _in_bands(frame, mode, factor)
     height, width = without_border(np.asarray(small.convert("RGB"))).shape[:2]
     least = math.ceil(math.sqrt(frame.width * frame.height / _PIXELS_WITH_BORDER))
     finer = max(least, _reduction(width * factor, height * factor))
-    return frame.reduce(finer) if finer < factor else small
+    return _in_bands(frame, mode, finer) if finer < factor else small
+
+
+def _in_bands(frame: Image.Image, mode: str, factor: int) -> Image.Image:
+    """Converted and reduced a band at a time, since each step would copy the whole frame."""
+    small = Image.new(mode, (math.ceil(frame.width / factor), math.ceil(frame.height / factor)))
+    rows = factor * math.ceil(_BAND_PIXELS / frame.width / factor)
+    for top in range(0, frame.height, rows):
+        band = frame.crop((0, top, frame.width, min(frame.height, top + rows)))
+        small.paste(band.convert(mode).reduce(factor), (0, top // factor))
+    return small
 
 
 def _reduction(width: int, height: int) -> int:
-    return int(1 / (_READING_DETAIL * detection_scale(width, height)))
+    for_memory = math.ceil(math.sqrt(width * height / _PIXELS_KEPT))
+    return max(for_memory, int(1 / (_READING_DETAIL * detection_scale(width, height))))
 
 
 def _in_eight_bits(frame: Image.Image) -> Image.Image:

@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from memetag.models.budget import Budget
 from memetag.models.decoding import Picture, detection_scale, resize
 from memetag.models.network import Network
 
@@ -18,6 +19,8 @@ _TILE, _TILE_MARGIN = 1024, 64  # a long strip goes through in tiles, to bound m
 _PIXEL_THRESHOLD, _LINE_THRESHOLD, _GROWTH = 0.3, 0.5, 1.6
 # A search of up to this many pixels that finds only lines lower than this is done again, closer.
 _SMALL_SEARCH, _SMALL_LINE, _CLOSER = 600_000, 15, 1.4
+_SECONDS_FOR_EACH_PIXEL = 0.16e-6
+_SECONDS_AFTER_A_STRIP = 3  # are kept back from its search, to read and encode what was found
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +31,17 @@ class Box:
     height: float
     angle: float  # the direction of reading, in radians clockwise from left-to-right
     score: float
+
+    @property
+    def reach(self) -> tuple[float, float]:
+        """How far the box extends from its centre, across and down the picture."""
+        cos, sin = abs(math.cos(self.angle)), abs(math.sin(self.angle))
+        length, height = self.length / 2, self.height / 2
+        return cos * length + sin * height, sin * length + cos * height
+
+    @property
+    def rows(self) -> range:
+        return range(math.floor(self.y - self.reach[1]), math.ceil(self.y + self.reach[1]))
 
     def turned_over(self) -> Self:
         return replace(self, angle=self.angle + math.pi)
@@ -51,17 +65,20 @@ class Box:
         )
 
 
-def find_lines(detector: Network, picture: Picture) -> tuple[list[Box], int]:
-    """The lines, and the number of pixels that were searched for them."""
+def find_lines(detector: Network, picture: Picture, rows: range, budget: Budget) -> list[Box]:
+    """The lines in and around these rows, searched for at the whole picture's scale."""
     scale = detection_scale(picture.shape[1], picture.shape[0])
-    chance = _text_chance(detector, _scaled(picture, scale))
-    boxes, searched = _boxes(chance, picture), chance.size
+    margin = round(_TILE_MARGIN / scale)
+    top = max(0, rows.start - margin)
+    band = picture[top : rows.stop + margin]
+    chance = _text_chance(detector, _scaled(band, scale), budget)
+    boxes, small_search = _boxes(chance, band), chance.size <= _SMALL_SEARCH
     # Letters at the edge of its sight come out in fragments, above all on a busy background.
     only_small = all(box.height * scale < _SMALL_LINE for box in boxes)
-    if only_small and chance.max() > _LINE_THRESHOLD and scale < 0.9 and searched <= _SMALL_SEARCH:
-        chance = _text_chance(detector, _scaled(picture, min(1, _CLOSER * scale)))
-        return _boxes(chance, picture), searched + chance.size
-    return boxes, searched
+    if only_small and chance.max() > _LINE_THRESHOLD and scale < 0.9 and small_search:
+        chance = _text_chance(detector, _scaled(band, min(1, _CLOSER * scale)), budget)
+        boxes = _boxes(chance, band)
+    return [replace(box, y=box.y + top) for box in boxes]
 
 
 def _scaled(picture: Picture, scale: float) -> Picture:
@@ -85,17 +102,23 @@ def _boxes(chance: NDArray[np.float32], picture: Picture) -> list[Box]:
     return boxes
 
 
-def _text_chance(detector: Network, picture: Picture) -> NDArray[np.float32]:
+def _text_chance(detector: Network, picture: Picture, budget: Budget) -> NDArray[np.float32]:
+    """It is 0 in the tiles of a long strip that the budget does not cover."""
     axis = int(np.argmax(picture.shape[:2]))
     length = picture.shape[axis]
     starts = range(0, length, _TILE)
     spans = [range(max(0, s - _TILE_MARGIN), min(length, s + _TILE + _TILE_MARGIN)) for s in starts]
-    tiles = detector([picture.take(span, axis) for span in spans])
-    kept = [
-        tile[0].take(range(start - span.start, min(length, start + _TILE) - span.start), axis)
-        for tile, start, span in zip(tiles, starts, spans, strict=True)
-    ]
-    return np.concatenate(kept, axis)
+    costs = [len(span) * picture.shape[1 - axis] * _SECONDS_FOR_EACH_PIXEL for span in spans]
+    budget.spend(costs[0])
+    keep, covered = min(_SECONDS_AFTER_A_STRIP, budget.left / 2), 1
+    while covered < len(spans) and budget.afford(costs[covered], "area", keep=keep):
+        covered += 1
+    tiles = detector([picture.take(span, axis) for span in spans[:covered]])
+    chance = np.zeros(picture.shape[:2], np.float32)
+    for tile, start, span in zip(tiles, starts, spans, strict=False):
+        inner = tile[0].swapaxes(0, axis)[start - span.start :][:_TILE]
+        chance.swapaxes(0, axis)[start : start + _TILE] = inner
+    return chance
 
 
 def _mean_inside(chance: NDArray[np.float32], outline: cv2.typing.MatLike) -> float:

@@ -1,5 +1,6 @@
 """A bundle's trained parts, loaded: from embeddings and text to calibrated scores."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -11,6 +12,7 @@ from tokenizers import Tokenizer
 from torch import nn
 
 from memetag.models.assessment import GateResult
+from memetag.models.budget import Budget
 from memetag.models.bundle import GATE, HATE_SPEECH, HATE_SPEECH_TOKENIZER, MEMETAG, Bundle
 from memetag.models.errors import BundleError
 from memetag.models.features import Embedding
@@ -18,9 +20,10 @@ from memetag.models.gate import CcaSvmGate, SiameseGate, gate_inputs
 from memetag.models.manifest import GatePart, MemeTagPart
 from memetag.models.memetag import MemeTag
 from memetag.models.network import CpuNetwork
-from memetag.models.tokens import Windows
+from memetag.models.tokens import OncePerWindow, Windows
 
 _TAGS = 5
+_SECONDS_FOR_EACH_TOKEN = 1e-4  # in the text model
 _Module = TypeVar("_Module", bound=nn.Module)
 
 
@@ -38,9 +41,12 @@ class TextModel:
         self._network = CpuNetwork(network)
         self._windows = Windows(Tokenizer.from_buffer(tokenizer), window)
 
-    def margin(self, text: str) -> float:
-        """Of the text's worst window."""
-        return max(float(logit) for logit in self._network(self._windows(text)))
+    def margin(self, *texts: str, budget: Budget | None = None) -> float:
+        """Of the texts' worst window: of all, or of those that `budget` covers."""
+        budget = budget or Budget(seconds=math.inf)
+        network = OncePerWindow(self._network, budget, _SECONDS_FOR_EACH_TOKEN)
+        windows = [window for text in dict.fromkeys(texts) for window in self._windows(text)]
+        return max(float(logit) for logit in network(windows))
 
 
 class Heads:
@@ -85,11 +91,11 @@ class Heads:
             for row, margin in enumerate(margins.tolist())
         ]
 
-    def hate_speech(self, text: str) -> float | None:
+    def hate_speech(self, *texts: str, budget: Budget | None = None) -> float | None:
         """None if the bundle has no text model."""
         if not (self._text and self._manifest.hate_speech):
             return None
-        return self._manifest.hate_speech.calibration(self._text.margin(text))
+        return self._manifest.hate_speech.calibration(self._text.margin(*texts, budget=budget))
 
 
 def serialise(module: nn.Module, dtype: torch.dtype = torch.float16) -> bytes:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from memetag.models.assessment import Assessment
 from memetag.models.features import Features
@@ -12,6 +13,9 @@ from memetag.models.post import Content
 class Job:
     content: Content
     features: Features | None = None  # stored earlier; whatever they lack is computed
+    # A "light" job that proves heavy is returned as `Heavy`, with little work done. A "heavy" one
+    # runs on the caller's thread, so that it takes none of the pipeline's.
+    lane: Literal["any", "light", "heavy"] = "any"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,6 +26,11 @@ def width(box: Box) -> int:
     return max(_NARROWEST, round(HEIGHT * box.length / box.height))
 
 
+def cutting_seconds(box: Box) -> float:
+    """The cost of making a strip, for the budget."""
+    return 1e-4 + 2e-8 * (box.length * box.height + HEIGHT * width(box))
+
+
 def strip(picture: Picture, box: Box) -> Picture:
     return resize(box.cut_from(picture), width(box), HEIGHT)
 

@@ -1,15 +1,25 @@
 """The words in a picture, in the order that a viewer reads them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from functools import partial
 from statistics import fmean
 
 import numpy as np
 
+from memetag.models.budget import Budget
 from memetag.models.decoding import Picture
 from memetag.models.detection import Box, find_lines
-from memetag.models.last_frame import LastFrame
-from memetag.models.lines import Line, low_strip, padded, pieces, strip, width
+from memetag.models.last_frame import LastFrame, is_new
+from memetag.models.lines import (
+    HEIGHT,
+    Line,
+    cutting_seconds,
+    low_strip,
+    padded,
+    pieces,
+    strip,
+    width,
+)
 from memetag.models.network import Array
 from memetag.models.ocr_networks import OcrNetworks
 from memetag.models.runtime import fingerprint
@@ -18,20 +28,16 @@ from memetag.models.stopwatch import Stopwatch
 _READING = 3  # raise it when any step from a post's bytes to its text changes what is read
 
 _CLASSIFIER_WIDTH = 192
-_COST_OF_A_LINE = 64  # in pixels of width, however short it is
+_SECONDS_FOR_EACH_LINE = 1e-3  # in the recogniser however short it is, or in the classifier
+_SECONDS_FOR_EACH_PIXEL = 0.45e-6  # of a full strip
+_LOW_STRIP_COST = 0.7  # against a full one
+_SHARE_FOR_LINES = 0.65  # of what is left of the budget; the rest is for encoding their words
 _LEGIBLE = 0.5  # PP-OCR's own bound on a line's mean confidence
 _TINY = 16  # a line's height in the picture
 _SURE = 0.9
 _SURELY_UPRIGHT = 0.97  # read upside down, a line can still reach 0.9
 
-
-@dataclass(kw_only=True)
-class Budget:
-    """What is left of the work that one post may cost over all of its frames."""
-
-    searched_pixels: int = 32_000_000  # about 120 large frames, or 400 small ones
-    line_pixels: int = 400_000  # the width of all lines read: about 18,000 letters
-    unexamined: set[str] = field(default_factory=set)
+_Afford = Callable[[float], bool]  # spends these seconds, if the budget has them
 
 
 class Ocr:
@@ -42,38 +48,48 @@ class Ocr:
     def read(self, picture: Picture, budget: Budget, last: LastFrame, watch: Stopwatch) -> str:
         """One line of text for each line in the picture. What is left out is noted in `budget`."""
         with watch.stage("detect"):
-            boxes, searched = find_lines(self._networks.detector, picture)
-        budget.searched_pixels -= searched
-        if not boxes:
-            return ""
-        with watch.stage("recognise"):
-            known = {box: last.reading_of(box, picture) for box in boxes}
-            new = _affordable([box for box in boxes if not known[box]], budget)
-            fresh = self._right_way_up(picture, self._recognise(picture, new))
-            last.readings = [*filter(None, known.values()), *((x, picture) for x in fresh)]
-        lines = [line for line, _ in last.readings]
+            rows, lines = last.changes(picture)
+            found = find_lines(self._networks.detector, picture, rows, budget)
+            boxes = [box for box in found if is_new(box, rows, lines)]
+        if boxes:
+            with watch.stage("recognise"):
+                known = {box: last.reading_of(box, picture, budget) for box in boxes}
+                keep = (1 - _SHARE_FOR_LINES) * max(0, budget.left)
+                afford = partial(budget.afford, name="lines", keep=keep)
+                new = sorted((box for box in boxes if not known[box]), key=lambda b: -b.height)
+                fresh = list(self._recognise(picture, new, afford).values())
+                lines += filter(None, known.values())
+                lines += self._right_way_up(picture, fresh, afford)
+        last.remember(picture, lines)
         if _has_unreadable_text(lines, picture):
             budget.unexamined.add("unreadable_text")
         text = _in_reading_order([line for line in lines if _is_text(line)])
         return text if sum(c.isalnum() for c in text) >= 2 else ""
 
-    def _recognise(self, picture: Picture, boxes: list[Box]) -> list[Line]:
-        """From low strips, and from full ones where the letters are tiny or come out unsure."""
-        quick = self._read(picture, [box for box in boxes if box.height >= _TINY], low_strip)
-        lines = {x.box: x for x in quick if x.confidence > _SURE or _is_a_mark(x)}
-        careful = self._read(picture, [box for box in boxes if box not in lines], strip)
-        lines |= {line.box: line for line in careful}
-        return [lines[box] for box in boxes]
+    def _recognise(self, picture: Picture, boxes: list[Box], afford: _Afford) -> dict[Box, Line]:
+        """From low strips, and from full ones where the letters are tiny or come out unsure.
+
+        Lines that the budget does not cover are left out, from the end of `boxes`.
+        """
+        large = [box for box in boxes if box.height >= _TINY]
+        lines = self._read(picture, large, afford, low=True)
+        sure = {box for box, x in lines.items() if x.confidence > _SURE or _is_a_mark(x)}
+        lines |= self._read(picture, [box for box in boxes if box not in sure], afford, low=False)
+        return {box: lines[box] for box in boxes if box in lines}
 
     def _read(
-        self, picture: Picture, boxes: list[Box], as_strip: Callable[[Picture, Box], Picture]
-    ) -> list[Line]:
+        self, picture: Picture, boxes: list[Box], afford: _Afford, *, low: bool
+    ) -> dict[Box, Line]:
+        as_strip, share = (low_strip, _LOW_STRIP_COST) if low else (strip, 1)
+        boxes = [
+            box for box in boxes if afford(cutting_seconds(box) + share * _reading_seconds(box))
+        ]
         cut = [pieces(as_strip(picture, box), self._networks.width_step) for box in boxes]
         steps = iter(self._networks.recogniser([piece for line in cut for piece in line]))
-        return [
-            self._line(box, [next(steps) for _ in line])
+        return {
+            box: self._line(box, [next(steps) for _ in line])
             for box, line in zip(boxes, cut, strict=True)
-        ]
+        }
 
     def _line(self, box: Box, outputs: list[Array]) -> Line:
         words, chances = [], []
@@ -83,9 +99,14 @@ class Ocr:
             chances += chance[kept].tolist()
         return Line(box=box, text=" ".join(words), confidence=fmean(chances) if words else 0.0)
 
-    def _right_way_up(self, picture: Picture, lines: list[Line]) -> list[Line]:
+    def _right_way_up(self, picture: Picture, lines: list[Line], afford: _Afford) -> list[Line]:
         """Read the lines that may be upside down again, turned over, and keep the surer reading."""
-        doubtful = [line for line in lines if line.confidence < _SURELY_UPRIGHT]
+        doubtful = [
+            line
+            for line in lines
+            if line.confidence < _SURELY_UPRIGHT
+            and afford(cutting_seconds(line.box) + _SECONDS_FOR_EACH_LINE)
+        ]
         chances = self._networks.classifier(
             [
                 padded(strip(picture, line.box)[:, :_CLASSIFIER_WIDTH], _CLASSIFIER_WIDTH)
@@ -93,19 +114,27 @@ class Ocr:
             ]
         )
         suspects = [line for line, (_, over) in zip(doubtful, chances, strict=True) if over > 0.5]
-        turned = self._turned(picture, suspects, by=0.02)
+        turned = self._turned(picture, suspects, afford, by=0.02)
         # Capitals can read well either way ("NOW" and "MON"), and then follow their neighbours.
         if any(len(line.text) > 5 and line.confidence > 0.95 for line in turned.values()):
-            turned |= self._turned(picture, [x for x in lines if x not in turned], by=-0.005)
+            turned |= self._turned(
+                picture, [x for x in lines if x not in turned], afford, by=-0.005
+            )
         return [turned.get(line, line) for line in lines]
 
-    def _turned(self, picture: Picture, lines: list[Line], *, by: float) -> dict[Line, Line]:
-        again = self._recognise(picture, [line.box.turned_over() for line in lines])
+    def _turned(
+        self, picture: Picture, lines: list[Line], afford: _Afford, *, by: float
+    ) -> dict[Line, Line]:
+        before = {line.box.turned_over(): line for line in lines}
         return {
-            old: new
-            for old, new in zip(lines, again, strict=True)
-            if len(new.text) > 2 and new.confidence > max(0.85, old.confidence + by)
+            before[box]: new
+            for box, new in self._recognise(picture, list(before), afford).items()
+            if len(new.text) > 2 and new.confidence > max(0.85, before[box].confidence + by)
         }
+
+
+def _reading_seconds(box: Box) -> float:
+    return _SECONDS_FOR_EACH_LINE + HEIGHT * width(box) * _SECONDS_FOR_EACH_PIXEL
 
 
 def _is_a_mark(line: Line) -> bool:
@@ -117,19 +146,6 @@ def _is_text(line: Line) -> bool:
     """Edges and textures are often read as one mark, or as a Chinese stroke."""
     lone_mark = len(line.text) == 1 and not (line.text.isascii() and line.text.isalnum())
     return line.confidence >= _LEGIBLE and not lone_mark
-
-
-def _affordable(boxes: list[Box], budget: Budget) -> list[Box]:
-    """The lines that the budget covers, largest letters first."""
-    kept = []
-    for box in sorted(boxes, key=lambda box: -box.height):
-        cost = width(box) + _COST_OF_A_LINE
-        if cost > budget.line_pixels:
-            budget.unexamined.add("lines")
-        else:
-            budget.line_pixels -= cost
-            kept.append(box)
-    return kept
 
 
 def _has_unreadable_text(lines: list[Line], picture: Picture) -> bool:

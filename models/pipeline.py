@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from memetag.models.assessment import Assessment, GateResult
+from memetag.models.budget import TEXT_MODEL_SECONDS, Budget
 from memetag.models.bundle import Bundle
 from memetag.models.encoder import Encoder
 from memetag.models.errors import BadPost
@@ -34,7 +35,8 @@ class _Work:
     watch: Stopwatch = field(default_factory=Stopwatch)
     error: BadPost | None = None
     features: Features = field(default_factory=lambda: Features(frames=()))
-    hate_speech: list[float] = field(default_factory=list)
+    hate_speech: float | None = None
+    text_budget: Budget = field(default_factory=lambda: Budget(seconds=TEXT_MODEL_SECONDS))
     gates: list[GateResult] = field(default_factory=list)  # one for each frame
     memes: list[MemeResult] = field(default_factory=list)  # one for each frame that is scored
 
@@ -100,21 +102,23 @@ class Pipeline:
             except BadPost as error:
                 work.error = error
 
-        list(self._pool.map(guarded, batch))
+        heavy = all(work.job.lane == "heavy" for work in batch)
+        list((map if heavy else self._pool.map)(guarded, batch))
 
     def _read(self, work: _Work) -> None:
         content, encoder = work.job.content, self.gate_encoder
-        features = work.job.features or extract(content, self.ocr, encoder, work.watch)
-        work.features = with_embeddings(features, features.frames, content, encoder, work.watch)
-        for text in {frame.text for frame in features.frames}:
-            with work.watch.stage(HATE_SPEECH):
-                if (score := self.heads.hate_speech(text)) is not None:
-                    work.hate_speech.append(score)
+        watch, light = work.watch, work.job.lane == "light"
+        features = work.job.features or extract(content, self.ocr, encoder, watch, light=light)
+        work.features = with_embeddings(features, features.frames, content, encoder, watch, light)
+        if texts := [frame.text for frame in features.frames]:
+            with watch.stage(HATE_SPEECH):
+                work.hate_speech = self.heads.hate_speech(*texts, budget=work.text_budget)
 
     def _encode_memes(self, work: _Work) -> None:
         frames = [work.features.frames[i] for i in self._scored(work)]
+        light = work.job.lane == "light"
         work.features = with_embeddings(
-            work.features, frames, work.job.content, self.meme_encoder, work.watch
+            work.features, frames, work.job.content, self.meme_encoder, work.watch, light
         )
 
     def _past_gate(self, work: _Work) -> list[int]:
@@ -138,14 +142,14 @@ class Pipeline:
         found = max(work.memes, key=lambda meme: meme.harmful, default=None)
         worst, sampled = (found, None) if self._past_gate(work) else (None, found)
         scores = {HARMFUL: worst.harmful} if worst else {}
-        if work.hate_speech:
-            scores[HATE_SPEECH] = max(work.hate_speech)
+        if work.hate_speech is not None:
+            scores[HATE_SPEECH] = work.hate_speech
         labels = dict(worst.labels) if worst else {}
         if worst and worst.harmful < self.bundle.manifest.review_threshold:
             labels.pop("target", None)  # it is learnt from harmful memes, and others have none
         assessment = Assessment(
             text=work.features.text,
-            unexamined=work.features.unexamined,
+            unexamined=tuple(sorted({*work.features.unexamined, *work.text_budget.unexamined})),
             is_meme=worst is not None if work.gates else None,
             gate=max(work.gates, key=lambda gate: gate.score, default=None),
             scores=scores,

@@ -1,8 +1,8 @@
 """Many callers with one item each, served in batches."""
 
 import asyncio
-from collections import deque
-from collections.abc import Awaitable, Callable
+from collections import defaultdict, deque
+from collections.abc import Awaitable, Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Generic, NoReturn, TypeVar
@@ -68,16 +68,20 @@ class Batcher(Generic[Item, Answer]):
 
 
 class Room:
-    """Admits posts in order of arrival, up to both a number and a total size."""
+    """Admits posts up to both a number and a total size.
+
+    Each line is served in order of arrival, and the lines take turns.
+    """
 
     def __init__(self, posts: int, total_bytes: int) -> None:
         self._seats = posts
         self._free_bytes = total_bytes
         self._freed = asyncio.Event()
-        self._line = asyncio.Lock()
+        self._lines: defaultdict[Hashable, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._door = asyncio.Lock()
 
-    async def enter(self, size: int) -> None:
-        async with self._line:
+    async def enter(self, size: int, line: Hashable = None) -> None:
+        async with self._lines[line], self._door:
             while not self._seats or self._free_bytes < size:
                 self._freed.clear()
                 await self._freed.wait()

@@ -3,6 +3,9 @@
 A post is blamed only if the models fail with it in hand, fail on it again alone in a new process,
 and then judge a known good image, the canary, in a third. If they fail on the canary, the fault is
 the worker's: it ends, and its posts stay in Kafka.
+
+Every post is first tried in the light lanes. One that proves heavy comes back as `Heavy`, and waits
+here for memory and for a heavy lane. That wait does not count towards the timeout.
 """
 
 import asyncio
@@ -12,11 +15,12 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
+from memetag.models.budget import HEAVY_MEMORY
 from memetag.models.errors import BadPost, BundleError, SetupError
 from memetag.models.job import Job, Outcome
 from memetag.models.post import Content
 from memetag.stream import metrics
-from memetag.stream.batching import Batcher, Request
+from memetag.stream.batching import Batcher, Request, Room
 from memetag.stream.model_process import ModelProcess
 from memetag.stream.model_server import Loaded, ModelFailure
 from memetag.stream.settings import WorkerSettings
@@ -67,6 +71,9 @@ class Inference:
         self._batcher = Batcher(batch, self._settings.batch_wait_ms / 1000)
         self._lanes = _JOBS_FOR_EACH_THREAD * math.ceil(self.current.threads / batch)
         self.capacity = self._lanes * batch  # posts in the model process at once
+        self._heavy: Batcher[_Order, Answer] = Batcher(1)
+        self._heavy_lanes = self.current.heavy_threads
+        self._heavy_room = Room(self._heavy_lanes, HEAVY_MEMORY)
 
     async def close(self) -> None:
         if hasattr(self, "_process"):
@@ -107,11 +114,20 @@ class Inference:
 
     # Posts
 
-    async def assess(self, job: Job, bundle: Loaded) -> Answer:
-        """`bundle` was current when the job was made. The answer names the one that did it."""
+    async def assess(self, job: Job, bundle: Loaded, memory: int = 0) -> Answer:
+        """`bundle` was current when the job was made. The answer names the one that did it.
+
+        A heavy job comes with the `memory` that its `Heavy` named.
+        """
         if blame := self._blamed.get(job.content.key):
             return self.current, blame
-        return await self._batcher.ask(_Order(job, bundle))
+        if job.lane != "heavy":
+            return await self._batcher.ask(_Order(job, bundle))
+        await self._heavy_room.enter(memory)
+        try:
+            return await self._heavy.ask(_Order(job, bundle))
+        finally:
+            self._heavy_room.leave(memory)
 
     async def assess_in_shadow(self, job: Job, bundle: Loaded) -> Answer | None:
         """None if the shadow is gone or fails, for which no post is blamed."""
@@ -140,9 +156,9 @@ class Inference:
         """Serve on every lane. Returns all that was in hand when one of them failed."""
         in_hand: dict[int, Batch] = {}
 
-        async def serve(lane: int) -> NoReturn:
+        async def serve(lane: int, batcher: Batcher[_Order, Answer]) -> NoReturn:
             while True:
-                in_hand[lane] = await self._batcher.take()
+                in_hand[lane] = await batcher.take()
                 await self._assess(in_hand[lane])
                 del in_hand[lane]
 
@@ -150,8 +166,9 @@ class Inference:
             async with asyncio.TaskGroup() as lanes:
                 lanes.create_task(self._process.watch())
                 lanes.create_task(self._measure_card())
-                for lane in range(self._lanes):
-                    lanes.create_task(serve(lane))
+                batchers = [self._batcher] * self._lanes + [self._heavy] * self._heavy_lanes
+                for lane, batcher in enumerate(batchers):
+                    lanes.create_task(serve(lane, batcher))
         except* ModelFailure as failures:
             log.warning(
                 "The models failed (%s), so each post in hand gets a try alone",

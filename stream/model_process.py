@@ -27,6 +27,7 @@ class ModelProcess:
         self._writer = writer
         self._numbers = itertools.count()
         self._waiting: dict[int, asyncio.Future[Any]] = {}
+        self._in_shadow: dict[int, str] = {}  # the bundle, for each waiting call to a shadow
         self._listening = asyncio.create_task(self._listen(reader))
 
     @classmethod
@@ -50,6 +51,9 @@ class ModelProcess:
         if dropped := self.bundles.keys() - bundles:
             self.bundles = {name: b for name, b in self.bundles.items() if name not in dropped}
             self._tell(model_server.Keep(list(self.bundles)))
+            for number, name in self._in_shadow.items():
+                if name in dropped:  # it may have hung, and would never answer
+                    self._settle(number, ModelFailure("model_timeout", "the shadow was dropped"))
 
     async def assess(
         self, bundle: Loaded, jobs: Sequence[Job], *, in_shadow: bool = False
@@ -87,10 +91,13 @@ class ModelProcess:
             await self.watch()
         number = self._tell(question)
         self._waiting[number] = asyncio.get_running_loop().create_future()
+        if isinstance(question, model_server.Assess) and question.in_shadow:
+            self._in_shadow[number] = question.bundle
         try:
             answer = await self._waiting[number]
         finally:
             del self._waiting[number]
+            self._in_shadow.pop(number, None)
         if isinstance(answer, Exception):
             raise answer
         return answer

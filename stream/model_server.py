@@ -38,6 +38,7 @@ class Loaded:
     scores_fingerprint: str
     threads: int
     batched: bool
+    heavy_threads: int  # beside `threads`
     settings: WorkerSettings = field(repr=False)  # that load it again
 
     @property
@@ -98,6 +99,9 @@ def serve(connection: socket.socket, settings: WorkerSettings) -> None:
     logs.configure(settings)
     # Read when torch is imported. Each core has a post of its own, so none can help another's.
     os.environ.update(OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
+    # This process starts no other. Under "spawn", a lock such as that of a download's progress bar
+    # is a named semaphore, which leaks when the process is killed.
+    multiprocessing.set_start_method("fork", force=True)
     server = _Server(connection)
     with connection.makefile("rb") as questions:
         while length := int.from_bytes(questions.read(LENGTH_BYTES)):
@@ -110,15 +114,17 @@ class _Server:
         self._sending = threading.Lock()
         self._pipelines: dict[str, Pipeline] = {}
         self._chores = ThreadPoolExecutor(1, "memetag-chores")
-        # The shadow has threads of its own, so that one that hangs holds up no post.
-        self._lanes: dict[bool, ThreadPoolExecutor] = {}
+        self._light: ThreadPoolExecutor
+        self._heavy: ThreadPoolExecutor
+        # Each shadow has threads of its own, so a hung one holds up no post and no later shadow.
+        self._shadows: dict[str, ThreadPoolExecutor] = {}
         self._on_card = False
 
     def take(self, number: int, question: Question) -> None:
         match question:
             case Assess(bundle, jobs, in_shadow):
                 work = partial(self._pipelines[bundle].assess, jobs)
-                self._lanes[in_shadow].submit(self._answer, number, work)
+                self._threads_for(bundle, jobs, in_shadow).submit(self._answer, number, work)
             case Load():
                 # A thread of its own, so that one that hangs keeps no later bundle waiting.
                 load = partial(self._load, question)
@@ -128,6 +134,15 @@ class _Server:
             case Keep(bundles):
                 for name in self._pipelines.keys() - bundles:
                     del self._pipelines[name]
+                    if threads := self._shadows.pop(name, None):
+                        threads.shutdown(wait=False, cancel_futures=True)
+
+    def _threads_for(self, bundle: str, jobs: Sequence[Job], in_shadow: bool) -> ThreadPoolExecutor:
+        if not in_shadow:
+            return self._heavy if jobs[0].lane == "heavy" else self._light
+        if bundle not in self._shadows:
+            self._shadows[bundle] = ThreadPoolExecutor(self._pipelines[bundle].runtime.threads)
+        return self._shadows[bundle]
 
     def _answer(self, number: int, work: Callable[[], object]) -> None:
         try:
@@ -145,6 +160,8 @@ class _Server:
     def _load(self, question: Load) -> Loaded | ModelFailure:
         gc.collect()  # a bundle that was dropped may be waiting in a cycle
         try:
+            from joblib import cpu_count
+
             from memetag.models.pipeline import Pipeline
 
             pipeline = Pipeline.load(question.settings)
@@ -156,8 +173,11 @@ class _Server:
             log.exception("The models failed with no post in hand")
             return ModelFailure("model_crash", type(error).__name__)
         runtime = pipeline.runtime
-        if not self._lanes:
-            self._lanes = {shadow: ThreadPoolExecutor(runtime.threads) for shadow in (False, True)}
+        # One for each core, so that a heavy post never waits long for one while its time runs.
+        heavy_threads = min(runtime.threads, cpu_count())
+        if not self._pipelines:
+            self._light = ThreadPoolExecutor(runtime.threads)
+            self._heavy = ThreadPoolExecutor(heavy_threads)
             self._on_card = runtime.device == "cuda"
         self._pipelines[pipeline.judge.model] = pipeline
         return Loaded(
@@ -166,6 +186,7 @@ class _Server:
             scores_fingerprint=pipeline.scores_fingerprint,
             threads=runtime.threads,
             batched=runtime.batched,
+            heavy_threads=heavy_threads,
             settings=question.settings,
         )
 

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Coroutine, Sequence
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from memetag.models.assessment import Assessment
 from memetag.models.errors import BadPost
@@ -17,7 +17,7 @@ from memetag.stream.batching import Room
 from memetag.stream.block_guard import BlockGuard
 from memetag.stream.inference import Inference
 from memetag.stream.ledger import Ticket
-from memetag.stream.links import MAX_BACKOFF_SECONDS, Links, Unavailable
+from memetag.stream.links import CUT_SHORT, MAX_BACKOFF_SECONDS, Links, Unavailable
 from memetag.stream.outbox import Outbox
 from memetag.stream.records import Record, Trail
 from memetag.stream.replica import Replica
@@ -28,6 +28,7 @@ from memetag.stream.wire import Link, Parser
 _MORE_POSTS_IN_HAND = 16
 _IMAGE_BYTES_IN_HAND = 48 * 2**20
 _IMAGE_BYTES_FOR_EACH_THREAD = 4 * 2**20  # a phone's photo
+_HEAVY_POSTS_IN_HAND = 1024
 
 log = logging.getLogger(__name__)
 
@@ -73,6 +74,8 @@ class Posts:
             _IMAGE_BYTES_IN_HAND, inference.current.threads * _IMAGE_BYTES_FOR_EACH_THREAD
         )
         self._room = Room(self.seats, self.image_bytes)
+        # A post that proves heavy moves here, so that its seat is free while it waits.
+        self._heavy_room = Room(_HEAVY_POSTS_IN_HAND, self.image_bytes)
         self._in_hand: set[asyncio.Task[None]] = set()
         self._downloads: set[asyncio.Timeout] = set()
 
@@ -134,7 +137,7 @@ class Posts:
         elif isinstance(post.body, BadPost):
             self._start(self._refuse(post, post.body))
         else:
-            await self._room.enter(len(post.body.image))
+            await self._room.enter(len(post.body.image), line=post.ticket.partition)
             if post.ticket.ledger.closed:
                 self._room.leave(len(post.body.image))
             else:
@@ -145,16 +148,27 @@ class Posts:
         self._in_hand.add(task)
         task.add_done_callback(self._in_hand.discard)
 
-    async def _judge(self, post: _Post, content: Content) -> None:
+    async def _judge(self, post: _Post, content: Content, cut_short: bool = False) -> None:
         """The post has entered the room."""
         if post.trail and not post.trail.failures:  # replayed by an operator
             self._inference.forgive(content)
+        room = self._room
+
+        async def move_aside() -> None:
+            nonlocal room
+            await self._heavy_room.enter(len(content.image))
+            room.leave(len(content.image))
+            room = self._heavy_room
+
         try:
-            finding = await self._assessor.assess(content)
-            if self._teaches(content, finding):
+            finding = await self._assessor.assess(content, move_aside)
+            if not cut_short and self._teaches(content, finding):
                 await self._teach(content, finding)
         finally:
-            self._room.leave(len(content.image))
+            room.leave(len(content.image))
+        if cut_short and isinstance(found := finding.result, Assessment):
+            found = found.model_copy(update={"unexamined": (*found.unexamined, CUT_SHORT)})
+            finding = replace(finding, result=found)
         await self._publish([(post, self._verdict(post, content, finding))])
 
     def _teaches(self, content: Content, finding: Finding) -> bool:
@@ -198,26 +212,30 @@ class Posts:
 
     async def _download(self, post: _Post, link: Link) -> None:
         try:
-            image = await self._fetch_or_postpone(post, link)
+            fetched = await self._fetch_or_postpone(post, link)
         except BadPost as problem:
             await self._refuse(post, problem)
             return
-        if image is None:
+        if fetched is None:
             post.ticket.ledger.finish(post.ticket)  # it lives on in the retry topic
         else:
-            await self._judge(post, Content(image=image, overlay_text=link.overlay_text))
+            await self._judge(post, *fetched)
 
-    async def _fetch_or_postpone(self, post: _Post, link: Link) -> bytes | None:
-        """The image, which has then entered the room; or None, with the post in the retry topic."""
+    async def _fetch_or_postpone(self, post: _Post, link: Link) -> tuple[Content, bool] | None:
+        """The image, which has then entered the room, and whether it is cut short.
+
+        Or None, with the post in the retry topic.
+        """
         record, trail = post.record, post.trail or Trail.start(post.record)
         try:
             async with self._until_drain(post.ticket):
                 # Capped, in case the clock of the worker that set it runs ahead.
                 await asyncio.sleep(min((trail.due or 0) - time.time(), MAX_BACKOFF_SECONDS))
-                async with self._links.download(link.url, first_try=not trail.failures) as file:
-                    await self._room.enter(file.tell())
-                    file.seek(0)
-                    return file.read()
+                async with self._links.download(link.url, trail) as download:
+                    await self._room.enter(download.file.tell(), line=post.ticket.partition)
+                    download.file.seek(0)
+                    content = Content(image=download.file.read(), overlay_text=link.overlay_text)
+                    return content, download.cut_short
         except Unavailable as failure:
             trail = self._links.postpone(trail, failure)
             extra = logs.about(record, seldom=True)

@@ -1,6 +1,7 @@
 """A second opinion on live posts, which reaches the metrics and nothing else."""
 
 import asyncio
+from collections import Counter
 
 from memetag.models.job import Job, Outcome
 from memetag.models.post import Content
@@ -15,22 +16,27 @@ class Shadow:
     def __init__(self, inference: Inference, tasks: asyncio.TaskGroup) -> None:
         self._inference = inference
         self._tasks = tasks
-        self._in_hand = 0
+        self._in_hand: Counter[str] = Counter()  # by shadow, since one that hangs never answers
 
     def offer(self, content: Content, outcome: Outcome, bundle: Loaded) -> None:
-        """Returns at once. A shadow that falls behind skips images, and delays none."""
-        if not self._inference.shadow or not outcome.assessment.text:
+        """Returns at once. A shadow that falls behind skips images, and delays none.
+
+        It also skips those that it would have to decode again at a heavy post's cost.
+        """
+        if not (shadow := self._inference.shadow) or not outcome.assessment.text:
             return  # every bundle skips a picture with no words
-        if self._in_hand >= 2 * self._inference.capacity:
+        if self._in_hand[shadow.name] >= 2 * self._inference.capacity:
             metrics.SHADOW.labels("skipped").inc()
             return
-        self._in_hand += 1
-        self._tasks.create_task(self._compare(content, outcome, bundle))
+        self._in_hand[shadow.name] += 1
+        self._tasks.create_task(self._compare(shadow.name, content, outcome, bundle))
 
-    async def _compare(self, content: Content, outcome: Outcome, bundle: Loaded) -> None:
-        job = Job(content=content, features=outcome.features)
+    async def _compare(
+        self, offered_to: str, content: Content, outcome: Outcome, bundle: Loaded
+    ) -> None:
+        job = Job(content=content, features=outcome.features, lane="light")
         answer = await self._inference.assess_in_shadow(job, bundle)
-        self._in_hand -= 1
+        self._in_hand[offered_to] -= 1
         if not answer or not isinstance(answer[1], Outcome):
             metrics.SHADOW.labels("skipped").inc()
             return

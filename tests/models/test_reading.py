@@ -8,7 +8,7 @@ from pictures import CAPTION, LINES, animation, card, encode, scene, write_on
 from PIL import Image, ImageOps
 
 from memetag.models import extraction
-from memetag.models.ocr import Budget
+from memetag.models.budget import Budget
 from memetag.models.post import Content
 from memetag.models.stopwatch import Stopwatch
 
@@ -124,20 +124,20 @@ def test_frames_that_differ_by_one_letter_are_both_judged(read):
 
 
 def test_a_caption_is_read_once_over_a_moving_background(read, monkeypatch):
-    monkeypatch.setattr(extraction, "Budget", partial(Budget, line_pixels=1500))
+    monkeypatch.setattr(extraction, "Budget", partial(Budget, seconds=0.65))
     frames = [write_on(scene((640, 400), seed), CAPTION, (320, 200), 40) for seed in range(5)]
     features = read(animation(frames, "GIF"))
     assert (len(features.frames), features.text, features.unexamined) == (5, CAPTION, ())
 
 
 def test_frames_past_the_budget_are_named(read, monkeypatch):
-    monkeypatch.setattr(extraction, "Budget", partial(Budget, searched_pixels=300_000))
+    monkeypatch.setattr(extraction, "Budget", partial(Budget, seconds=0.3))
     features = read(late_frame("PNG"))
     assert (features.text, features.unexamined) == ("", ("frames",))
 
 
 def test_lines_past_the_budget_are_named(read, monkeypatch):
-    monkeypatch.setattr(extraction, "Budget", partial(Budget, line_pixels=600))
+    monkeypatch.setattr(extraction, "Budget", partial(Budget, seconds=0.042))
     features = read(encode(card()))
     assert len(features.text.splitlines()) == 1
     assert features.unexamined == ("lines",)

@@ -20,6 +20,22 @@ def test_a_batch_goes_when_it_is_full_or_has_waited():
     asyncio.run(main())
 
 
+def test_a_post_does_not_wait_behind_the_whole_of_another_line():
+    async def main():
+        room, entered = Room(1, 100), []
+
+        async def visit(line):
+            await room.enter(1, line)
+            entered.append(line)
+            await asyncio.sleep(0)
+            room.leave(1)
+
+        await asyncio.gather(*map(visit, ["downloads"] * 20 + ["partition"]))
+        assert entered.index("partition") <= 2
+
+    asyncio.run(main())
+
+
 def test_the_room_bounds_count_and_bytes_and_lets_no_small_post_overtake():
     async def main():
         room, entered = Room(2, 100), []

@@ -186,6 +186,20 @@ def test_a_shadow_that_fails_on_posts_gets_none_blamed(rig, shelf, worker, good,
     assert rig.all_records("dead_letters") == []
 
 
+def test_a_hung_shadow_does_not_stop_the_next(rig, shelf, worker, good):
+    hung = shelf.make("on-features sleep 3000")
+    shelf.set_shadow(hung)
+    until(lambda: worker.metric("memetag_shadow_model_info", model=hung))
+    for _ in range(10):  # more than it has threads and places
+        fresh(rig)
+
+    sound = shelf.make("0.7")
+    shelf.set_shadow(sound)
+    until(lambda: worker.metric("memetag_shadow_model_info", model=sound))
+    fresh(rig)
+    until(lambda: worker.metric("memetag_shadow_score_count", model=sound), 30)
+
+
 def test_the_old_bundle_stays_through_restarts_of_the_models_and_the_worker(
     rig, shelf, worker, good
 ):

@@ -1,7 +1,7 @@
 """Who is blamed when the models hang or crash."""
 
 import pytest
-from kafka_rig import until
+from kafka_rig import ended, until
 
 
 @pytest.mark.parametrize(
@@ -27,6 +27,40 @@ def test_a_post_that_breaks_the_models_is_dead_lettered_alone(rig, poison, code)
     restarts = worker.metric("memetag_model_restarts_total")
     assert rig.judge(poison)["error"]["code"] == code
     assert worker.metric("memetag_model_restarts_total") == restarts
+
+
+def test_heavy_posts_and_their_copies_take_no_seat_of_the_others(rig, tmp_path):
+    heavy = [f"heavy-{n}" for n in range(60)]
+    for n, id in enumerate(heavy):  # half are copies, and each half could fill the room
+        rig.post(id, f"heavy 1 await {tmp_path / 'go'}|{min(n, 30)}".encode(), partition=0)
+    rig.post("ordinary", b"ordinary", partition=0)
+    worker = rig.worker()
+
+    rig.wait("ordinary", seconds=50)
+    assert rig.verdicts().keys() == {"ordinary"}
+    (tmp_path / "go").touch()
+    assert {verdict["decision"] for verdict in rig.wait(*heavy)} == {"allow"}
+    assert worker.metric("memetag_model_restarts_total") == 0
+
+
+def test_a_first_starts_download_leaks_nothing(rig):
+    worker = rig.worker()
+    rig.judge(b"download")
+    family = worker.family()
+    assert worker.process.stop() == 0
+    until(lambda: ended(family))
+    assert "leaked" not in worker.log
+
+
+def test_heavy_posts_share_memory_and_their_wait_is_no_timeout(rig, tmp_path):
+    heavy = [f"heavy-{n}" for n in range(8)]
+    for id in heavy:
+        rig.post(id, f"heavy 1000 alone {tmp_path / 'taken'}|{id}".encode())
+    worker = rig.worker(batch_timeout=3)
+
+    assert {verdict["decision"] for verdict in rig.wait(*heavy)} == {"allow"}
+    assert worker.metric("memetag_model_restarts_total") == 0
+    assert rig.judge(b"heavy 1 raise")["error"]["code"] == "model_crash"
 
 
 def test_a_fault_of_the_workers_own_ends_it_and_blames_no_post(rig, tmp_path):

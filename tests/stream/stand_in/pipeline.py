@@ -1,10 +1,12 @@
 """Models that load at once, and hang, crash or dawdle when an "image" or a bundle tells them to.
 
 An image is WORDS or WORDS|PICTURE|ANYTHING: those with one PICTURE have one PDQ hash.
+WORDS that begin with "heavy MEGABYTES" make a heavy post, whose further words are then obeyed.
 A bundle's gate file holds the score that it gives to everything, or else how it fails.
 """
 
 import hashlib
+import multiprocessing
 import os
 import signal
 import time
@@ -12,6 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from memetag.models.assessment import Assessment, Pdq
+from memetag.models.budget import Heavy
 from memetag.models.bundle import GATE
 from memetag.models.errors import BadPost
 from memetag.models.features import Features, Frame
@@ -19,6 +22,8 @@ from memetag.models.job import Outcome
 from memetag.models.policy import Policy
 from memetag.models.registry import chosen_bundle
 from memetag.models.verdict import Judge
+
+_kept = []
 
 
 class Pipeline:
@@ -53,6 +58,10 @@ class Pipeline:
         text = job.content.overlay_text or words[:40].decode("ascii", "replace")
         if text.startswith("corrupt"):
             return BadPost("corrupt_image", "The image is corrupt.")
+        if text.startswith("heavy "):
+            _, megabytes, text = (job.content.overlay_text or words.decode()).split(" ", 2)
+            if job.lane == "light":
+                return Heavy(int(megabytes) * 2**20)
         _obey(text)
         if self.orders.startswith("on-features ") and job.features:
             _obey(self.orders.removeprefix("on-features "))
@@ -75,8 +84,14 @@ def _obey(text):
             signal.raise_signal(signal.SIGSEGV)
         case ["raise", *_]:
             raise ValueError(text)
+        case ["download", *_]:
+            _kept.append(multiprocessing.RLock())  # as a progress bar does
         case ["sleep", seconds, *_]:
             time.sleep(float(seconds))
+        case ["alone", folder, *_]:  # raises if two posts do this at once
+            Path(folder).mkdir()
+            time.sleep(0.45)
+            Path(folder).rmdir()
         case ["await", file, *_]:
             while not Path(file).exists():
                 time.sleep(0.02)

@@ -1,0 +1,94 @@
+"""The work and the memory that one post may cost.
+
+Work is estimated from sizes, in seconds of one recent x86 core, and never read from a clock. So a
+post gets the same verdict on every machine and under any load. `benchmarks/heavy_posts.py` compares
+the estimates with real CPU time.
+"""
+
+import threading
+from dataclasses import dataclass, field
+
+from memetag.models.errors import BadPost
+
+FEATURES_SECONDS = 10.0  # from a post's bytes to its embeddings
+TEXT_MODEL_SECONDS = 1.5
+# A post that needs more than either of these is heavy.
+LIGHT_SECONDS, LIGHT_MEMORY = 1.5, 320 * 2**20
+# What all heavy posts in a process may hold together. One that needs more is decoded alone.
+HEAVY_MEMORY = 1024 * 2**20
+
+
+class Heavy(BadPost):
+    """Raised only under a `light` budget: the caller must judge the post in the heavy lane."""
+
+    def __init__(self, memory: int) -> None:
+        super().__init__("heavy", "The post needs too much work or memory for the light lane.")
+        self.args = (memory,)  # for pickle
+        self.memory = min(memory, HEAVY_MEMORY)
+
+
+@dataclass(kw_only=True)
+class Budget:
+    seconds: float = FEATURES_SECONDS
+    light: bool = False  # raise Heavy before the post costs more than a light one may
+    spent: float = 0
+    memory: int = 0  # the most bytes that decoding has needed
+    unexamined: set[str] = field(default_factory=set)
+    _held: int = 0
+
+    @property
+    def left(self) -> float:
+        return self.seconds - self.spent
+
+    def expect(self, seconds: float) -> None:
+        """Announce work, so that a heavy post leaves the light lane before it is begun."""
+        if self.light and (self.spent + seconds > LIGHT_SECONDS or self.memory > LIGHT_MEMORY):
+            raise Heavy(self.memory)
+
+    def spend(self, seconds: float) -> None:
+        """For work that is done in any case."""
+        self.expect(seconds)
+        self.spent += seconds
+
+    def afford(self, seconds: float, name: str, *, keep: float = 0) -> bool:
+        """Spend, if `keep` seconds then remain. Otherwise add `name` to `unexamined`."""
+        if seconds > self.left - keep:
+            self.unexamined.add(name)
+            return False
+        self.spend(seconds)
+        return True
+
+    def hold(self, memory: int) -> None:
+        """Wait until decoding may use this many bytes. A light post never waits."""
+        self.memory = max(self.memory, memory)
+        self.expect(0)
+        if memory > LIGHT_MEMORY and (share := min(memory, HEAVY_MEMORY)) > self._held:
+            self.release()  # or two posts that both grow would wait for each other
+            _heavy_memory.acquire(share)
+            self._held = share
+
+    def release(self) -> None:
+        _heavy_memory.release(self._held)
+        self._held = 0
+
+
+class _Memory:
+    """A semaphore that counts bytes."""
+
+    def __init__(self, total: int) -> None:
+        self._free = total
+        self._line = threading.Lock()  # so that small requests do not keep overtaking a large one
+        self._freed = threading.Condition()
+
+    def acquire(self, size: int) -> None:
+        with self._line, self._freed:
+            self._freed.wait_for(lambda: self._free >= size)
+            self._free -= size
+
+    def release(self, size: int) -> None:
+        with self._freed:
+            self._free += size
+            self._freed.notify()
+
+
+_heavy_memory = _Memory(HEAVY_MEMORY)
