@@ -105,6 +105,22 @@ class Encoder:
         return np.pad(ids, (0, padding), constant_values=self._shapes.padding_id)
 
 
+def as_pretrained(name: str) -> str:
+    """The name under which to train on an encoder: with the activation that its weights need.
+
+    open_clip also takes `ViT-B-32/openai`, and runs it with GELU where it learnt with QuickGELU.
+    `Encoder.load` takes a name as it stands, since a bundle's heads have learnt those vectors.
+    """
+    architecture, _, pretrained = name.partition("/")
+    if architecture.endswith("-quickgelu"):
+        return name
+    import open_clip
+
+    if open_clip.get_pretrained_cfg(architecture, pretrained).get("quick_gelu"):
+        return f"{architecture}-quickgelu/{pretrained}"
+    return name
+
+
 def _checked(rows: Sequence[Array]) -> Vectors:
     vectors = np.stack(rows).astype(np.float16)
     if not np.isfinite(vectors).all():

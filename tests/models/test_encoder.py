@@ -6,7 +6,7 @@ import torch
 from pictures import card
 
 from memetag.models import int8
-from memetag.models.encoder import Encoder
+from memetag.models.encoder import Encoder, as_pretrained
 from memetag.models.errors import SetupError
 from memetag.models.network import CpuNetwork
 from memetag.models.tokens import Windows
@@ -54,6 +54,19 @@ def test_vectors_are_open_clips(encoder):
 def test_an_unknown_encoder_is_named(runtime, name):
     with pytest.raises(SetupError, match="ViT-"):
         Encoder.load(name, runtime)
+
+
+def test_every_tag_that_needs_quick_gelu_gets_it():
+    for architecture, tag in open_clip.list_pretrained():
+        chosen, _, same_tag = as_pretrained(f"{architecture}/{tag}").partition("/")
+        weights = open_clip.get_pretrained_cfg(architecture, tag)
+        assert (same_tag, open_clip.get_pretrained_cfg(chosen, tag)) == (tag, weights)
+        if weights.get("quick_gelu"):
+            assert open_clip.get_model_config(chosen)["quick_gelu"]
+        else:
+            assert chosen == architecture
+    for name in ("ViT-B-32", "ViT-Z-1/openai", "ViT-B-32/my/own.safetensors"):
+        assert as_pretrained(name) == name
 
 
 class Outliers(torch.nn.Module):
