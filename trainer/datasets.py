@@ -2,12 +2,15 @@
 
 import logging
 import os
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from memetag.models.errors import DataError
 from memetag.models.files import find_images
+from memetag.models.tables import is_workbook, suffix
 from memetag.trainer.examples import (
     HARM_WORDS,
     MEME_WORDS,
@@ -19,11 +22,12 @@ from memetag.trainer.examples import (
     yes_or_no,
 )
 from memetag.trainer.feedback import is_feedback, with_feedback
-from memetag.trainer.tables import Row, is_table, read_table
+from memetag.trainer.tables import Row, is_labelled_workbook, is_table, read_table
 
 log = logging.getLogger(__name__)
 
 _IMAGE_FOLDERS = ("", "images", "img", "Images", "Labelled Images")
+_IMAGE_FILE = re.compile(r"\.(png|jpe?g|gif|webp|avif|heic|bmp|tiff?)$", re.IGNORECASE)
 _TASKS = ("target", "stance", "humour")
 _ABSENT = {"na", "n/a", "nan", "null"}
 _PRIDEMM = {
@@ -81,9 +85,13 @@ def _tables(path: Path) -> list[Path]:
     if not path.exists():
         raise DataError(f"{path} does not exist: give a data set's folder or file.")
     if path.is_dir():
-        return [file for file in _entries(path) if is_table(file)]
-    if not is_table(path):
-        raise DataError(f"{path} is not a .csv, .tsv or .jsonl file: save it as one.")
+        tables = list(filter(is_table, _entries(path)))
+        # A workbook beside its own export would count twice.
+        exported = {Path(table.name.removesuffix(".gz")).stem for table in tables}
+        others = (file for file in _entries(path) if file.stem not in exported)
+        return tables + list(filter(is_labelled_workbook, others))
+    if not (is_table(path) or is_workbook(path) or suffix(path) == ".txt"):  # Excel's TSV is .txt
+        raise DataError(f"{path} is not a .csv, .tsv, .xlsx or .jsonl file: save it as one.")
     return [path]
 
 
@@ -113,6 +121,10 @@ def _class_folders(root: Path, source: str, split: Split | None) -> Iterator[Exa
 def _table(path: Path) -> Iterator[Example | DataError]:
     rows = list(read_table(path))
     good = [row for _, row in rows if isinstance(row, dict)]
+    if not any("image" in row for row in good) and (column := _image_column(path, good)):
+        for cells in good:
+            if column in cells:
+                cells["image"] = cells.pop(column)
     pridemm = any(row.keys() >= {"image", "stance", "humour", "split"} for row in good)
     if pridemm and not any(_locate(path.parent, row.get("image", "")) for row in good):
         log.warning("%s has no images beside it: its text is used alone.", path)
@@ -131,6 +143,29 @@ def _table(path: Path) -> Iterator[Example | DataError]:
             yield _example(path, number, _decoded(row) if pridemm else row)
         except DataError as problem:
             yield DataError(f"{path}:{number}: {problem}")
+
+
+def _image_column(path: Path, rows: Sequence[Row]) -> str | None:
+    """The column that names the images, under a heading that is not a known one."""
+    counts = Counter(name for row in rows for name in row if _names_an_image(row[name]))
+    named = [name for name, count in counts.items() if count >= len(rows) / 2]
+    if "name" in named:  # PrideMM's column
+        return "name"
+    found = [n for n in named if any(_locate(path.parent, row.get(n, "")) for row in rows)]
+    if len(found) > 1:
+        columns = " and ".join(f"`{name}`" for name in found)
+        raise DataError(f"{path} names images in {columns}: rename the one that is meant `image`.")
+    if named and not found:
+        raise DataError(
+            f"{path} names images in `{named[0]}`, and none of them is beside it: "
+            "put them there or, to use the text alone, remove that column."
+        )
+    return found[0] if found else None
+
+
+def _names_an_image(cell: str) -> bool:
+    """A link is not a file, and a text data set may well keep one."""
+    return bool(_IMAGE_FILE.search(cell)) and "://" not in cell
 
 
 def _decoded(row: Row) -> Row:

@@ -58,6 +58,12 @@ def slug(text: str) -> str:
     return re.sub(r"[\s_-]+", "_", text.strip().casefold())
 
 
+def harm_in(label: str) -> bool | None:
+    """None unless it is a harm label, alone or before HarMeme's target."""
+    word = slug(label.partition(",")[0])
+    return HARM_WORDS.get(word, _YES_NO.get(word))
+
+
 def yes_or_no(value: str, words: Mapping[str, bool]) -> bool:
     answer = words.get(slug(value), _YES_NO.get(slug(value)))
     if answer is None:

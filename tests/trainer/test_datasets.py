@@ -1,6 +1,7 @@
 import gzip
 import json
 
+import openpyxl
 import pytest
 
 from memetag.models.errors import DataError
@@ -109,7 +110,17 @@ def test_bad_rows_are_reported_by_line(make, caplog):
     ("files", "message"),
     [
         ({"x.csv": "a,b\n1,2\n"}, "no header"),
-        ({"x.csv": "image,label\n".encode("utf-16")}, "not UTF-8"),
+        ({"x.csv": "text,label\nжилищ,1\n".encode("cp1251")}, "x.csv:2 .*CSV UTF-8"),
+        ({"x.csv": "text,label\ncafé,1\n".encode() + b"caf\xe9,0\n"}, "x.csv:2 .*CSV UTF-8"),
+        ({"x.xlsx": "text,label\n"}, "Cannot read .*x.xlsx"),
+        ({"x.csv": "text,label,hate\na,1,1\nb,1,0\n"}, "x.csv:3: .*`label` and `hate` differ"),
+        ({"x.csv": "text,label,Label\na,1,0\n"}, "x.csv:2: .*`label` and `label` differ"),
+        ({"x.csv": "text,split,label,split\na,test,1,train\n"}, "`split` and `split` differ"),
+        ({"x.jsonl": '{"text": "a", "label": 1, "label": 0}'}, "`label` and `label` differ"),
+        ({"x.csv": "Image File,text,label\ngone.png,x,1\n"}, "'gone.png' is missing"),
+        ({"x.csv": "Bild,text,label\ngone.png,x,1\n"}, "`bild`, and none of them"),
+        ({"x.csv": "a,b,text,label\n1.png,2.png,x,1\n", "1.png": "", "2.png": ""}, "`a` and `b`"),
+        ({"x.csv": 'text,label\n"a,1\nb,0\nc",1\n'}, "x.csv:2: .*lines 2 to 4"),
         ({"x.csv": "image,label\ngone.png,1\n"}, "Most rows.*x.csv:2"),
         ({"x.csv": 'text,label\n"open,1\nb,0\nc,1\n'}, "x.csv:2"),
         ({"x.jsonl": "[1]\n"}, "x.jsonl:1: not a JSON object"),
@@ -120,3 +131,65 @@ def test_bad_rows_are_reported_by_line(make, caplog):
 def test_unusable_data_names_the_cause(make, files, message):
     with pytest.raises(DataError, match=message):
         read_datasets([make(files)])
+
+
+def texts(path):
+    return [(e.text, e.harmful) for e in read_datasets([path])]
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "text,label,hate\na,harmful,1\nb,harmless,0\n",
+        "text,label,hate\na,1,religion\nb,0,none\n",
+        "text,label,hateful\na,slur,1\nb,joke,0\n",
+        "text,label,label,note,note\na,1,,x,y\nb,0,,x,y\n",
+        "caption,text,label\nx,a,1\ny,b,0\n",
+    ],
+)
+def test_columns_that_do_not_compete(make, table):
+    assert texts(make({"x.csv": table})) == [("a", True), ("b", False)]
+
+
+@pytest.mark.parametrize("column", ["Image File", "ImagePath", "Bild", "meme"])
+def test_the_images_are_found_under_any_heading(make, column):
+    folder = make({"a.png": "", "x.csv": f"{column},text,label\na.png,x,1\n"})
+    assert read(folder) == [("a.png", True, None, {})]
+
+
+@pytest.mark.parametrize(
+    "written",
+    [['"a', "b", 'c"'], ['"a', "b", "c"], ['"a" he said', 'b 5"', '"c']],
+)
+@pytest.mark.parametrize("row", ["{text}\t{label}\n", "{label}\t{text}\n"])
+def test_a_stray_quote_in_a_tsv_is_text(make, written, row):
+    rows = [("text", "label"), *zip(written, (1, 0, 1), strict=True)]
+    table = "".join(row.format(text=text, label=label) for text, label in rows)
+    assert texts(make({"x.tsv": table})) == rows[1:]
+
+
+@pytest.mark.parametrize("separator", ",\t")
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "cp1252", "utf-16"])
+def test_excels_text_files(make, separator, encoding):
+    table = 'label|text\r\n1|"sí, “café”\nno| ""thanks"""\r\n0|5 €\r\n'.replace("|", separator)
+    file = make({"x.txt": table.encode(encoding)}) / "x.txt"
+    assert texts(file) == [(f'sí, “café”\nno{separator} "thanks"', True), ("5 €", False)]
+
+
+def test_a_workbook(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["Notes"])
+    book.save(tmp_path / "notes.xlsx")
+    sheet = book.create_sheet("March")
+    for row in (["Labels"], [], ["Text", "Label"], ['"a,1\nb,0', True], [1984, 0]):
+        sheet.append(row)
+    book.save(tmp_path / "x.xlsx")
+    assert texts(tmp_path) == [('"a,1\nb,0', True), ("1984", False)]
+    assert read_datasets([tmp_path])[1].where.endswith("x.xlsx:5")
+
+    book.copy_worksheet(sheet).title = "April"
+    book.save(tmp_path / "x.xlsx")
+    with pytest.raises(DataError, match="'March' and 'April'"):
+        texts(tmp_path)
+    (tmp_path / "x.csv").write_text("text,label\nexported,1\n")
+    assert texts(tmp_path) == [("exported", True)]
