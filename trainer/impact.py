@@ -6,9 +6,8 @@ import numpy as np
 from pydantic import BaseModel
 
 from memetag.models.policy import Decision, Policy
-from memetag.trainer.metrics import Estimate
+from memetag.trainer.metrics import Estimate, interval, share_draws, share_interval
 
-_DRAWS = 20_000
 _ACTIONS = {"review": {"review"}, "block": {"block"}, "either": {"review", "block"}}
 
 
@@ -16,7 +15,9 @@ class Action(BaseModel):
     harmful: int  # rows that it would have been taken on
     harmless: int
     recall: float
+    recall_interval: tuple[float, float]
     false_positive_rate: float
+    false_positive_rate_interval: tuple[float, float]
     per_10_000_posts: float  # at the prevalence
     precision: Estimate | None  # at the prevalence; None if the action was never taken
 
@@ -61,19 +62,17 @@ def _action(harmful: list[bool], harmless: list[bool], prevalence: float) -> Act
         # small set has no false positive, which is just where a rare harm makes it least so.
         rng = np.random.default_rng(0)
         right, wrong = (
-            weight * rng.beta(sum(rows) + 0.5, len(rows) - sum(rows) + 0.5, _DRAWS)
+            weight * share_draws(sum(rows), len(rows), rng)
             for weight, rows in ((prevalence, harmful), (1 - prevalence, harmless))
         )
-        low, high = np.quantile(right / (right + wrong), [0.025, 0.975])
-        value = prevalence * recall / share
-        precision = Estimate(
-            value=round(value, 4), low=round(min(low, value), 4), high=round(max(high, value), 4)
-        )
+        precision = Estimate.of(prevalence * recall / share, *interval(right / (right + wrong)))
     return Action(
         harmful=sum(harmful),
         harmless=sum(harmless),
         recall=round(recall, 4),
+        recall_interval=share_interval(sum(harmful), len(harmful)),
         false_positive_rate=round(false_rate, 4),
+        false_positive_rate_interval=share_interval(sum(harmless), len(harmless)),
         per_10_000_posts=round(10_000 * share, 1),
         precision=precision,
     )

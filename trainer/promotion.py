@@ -1,11 +1,12 @@
-"""A candidate becomes current only if it is no worse on the same rows."""
+"""A candidate becomes current only if it is no worse on the same rows, allowing for chance."""
 
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from sklearn.metrics import roc_auc_score
+import numpy as np
+from numpy.typing import NDArray
 
 from memetag.models.bundle import GATE, MEMETAG, Bundle
 from memetag.models.errors import BundleError, DataError, SetupError
@@ -16,40 +17,90 @@ from memetag.models.runtime import Runtime
 from memetag.models.settings import PolicySettings
 from memetag.trainer.evaluation import Case, judge_examples
 from memetag.trainer.examples import Example
+from memetag.trainer.metrics import Estimate, paired_change, placements
 from memetag.trainer.samples import Progress
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Figures:
-    auroc: float | None  # None unless there are rows of both kinds
-    caught: int
-    false_flags: int
-    false_blocks: int
+class Measure:
+    name: str
+    fault: str  # what a candidate does that loses by this measure
+    more_is_better: bool
+    trifle: float  # a loss up to this passes, even if it is certain
+    grave: float  # a loss from this on is refused, even if it may be chance
+
+
+AUROC = Measure(name="AUROC", fault="ranks {} worse", more_is_better=True, trifle=0.01, grave=0.05)
+RECALL = Measure(
+    name="recall", fault="catches fewer harmful {}", more_is_better=True, trifle=0.02, grave=0.1
+)
+FALSE_FLAGS = Measure(
+    name="false flags",
+    fault="flags more harmless {}",
+    more_is_better=False,
+    trifle=0.01,
+    grave=0.05,
+)
+FALSE_BLOCKS = Measure(
+    name="false blocks", fault="blocks more harmless {}", more_is_better=False, trifle=0, grave=0.01
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Change:
+    """One measure of the two bundles, on the same rows."""
+
+    measure: Measure
+    rows: int
+    current: float  # the AUROC, or a count of rows
+    candidate: float
+    difference: Estimate  # the candidate's AUROC or share, less the current bundle's
+
+    @property
+    def loss(self) -> Estimate:
+        d = self.difference
+        return Estimate.of(-d.value, -d.low, -d.high) if self.measure.more_is_better else d
+
+    @property
+    def is_worse(self) -> bool:
+        """By more than chance, and by enough to matter."""
+        return self.loss.low > 0 and self.loss.value > self.measure.trifle
+
+    @property
+    def looks_grave(self) -> bool:
+        # Where recall is low, all of it can be lost within a few points.
+        halved = self.measure is RECALL and self.candidate < self.current / 2
+        return halved or self.loss.value >= self.measure.grave
+
+    def figures(self) -> list[str]:
+        """The current bundle's and the candidate's."""
+        form = ".4f" if self.measure is AUROC else ".0f"
+        return [format(figure, form) for figure in (self.current, self.candidate)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
     rows: str  # "images" or "texts"
-    harmful: int
-    harmless: int
-    current: Figures
-    candidate: Figures
+    changes: list[Change]  # those that the rows and the policy allow
 
     @property
     def objections(self) -> list[str]:
-        old, new = self.current, self.candidate
         found = []
-        if old.auroc is not None and new.auroc is not None and new.auroc < old.auroc:
-            found.append(f"ranks {self.rows} worse (AUROC {new.auroc:.4f} against {old.auroc:.4f})")
-        for verb, ours, theirs in (
-            ("flags", new.false_flags, old.false_flags),
-            ("blocks", new.false_blocks, old.false_blocks),
-        ):
-            if ours > theirs:
-                found.append(f"{verb} more harmless {self.rows} ({ours} against {theirs})")
+        for change in self.changes:
+            if change.is_worse or change.looks_grave:
+                old, new = change.figures()
+                fault = f"{change.measure.fault.format(self.rows)} ({new} against {old})"
+                doubt = "" if change.is_worse else ", on too few rows to tell that from chance"
+                found.append(fault + doubt)
         return found
+
+    @property
+    def unsettled(self) -> list[str]:
+        """The measures for which these rows neither show a loss nor rule out a grave one."""
+        unproven = (change for change in self.changes if not change.is_worse)
+        return [c.measure.name for c in unproven if c.loss.high >= c.measure.grave]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,38 +175,58 @@ def compare(current: Sequence[Case], candidate: Sequence[Case]) -> list[Comparis
         for case in (*current, *candidate)
         if _is_labelled(case.example)
     }
-    comparisons = []
-    for kind, has_image in (("images", True), ("texts", False)):
-        if rows := [e for e in labelled.values() if bool(e.image) == has_image]:
-            harmful = sum(bool(example.harmful) for example in rows)
-            comparisons.append(
-                Comparison(
-                    rows=kind,
-                    harmful=harmful,
-                    harmless=len(rows) - harmful,
-                    current=_figures(rows, current),
-                    candidate=_figures(rows, candidate),
-                )
-            )
-    if not any(c.harmful and c.harmless for c in comparisons):
+    kinds = {
+        kind: [example for example in labelled.values() if bool(example.image) == has_image]
+        for kind, has_image in (("images", True), ("texts", False))
+    }
+    if not any(len({bool(e.harmful) for e in rows}) == 2 for rows in kinds.values()):
         raise DataError("The evaluation set needs both harmful and harmless rows: check --split.")
-    return comparisons
+    return [
+        Comparison(rows=kind, changes=_changes(rows, current, candidate))
+        for kind, rows in kinds.items()
+        if rows
+    ]
 
 
-def _figures(rows: Sequence[Example], cases: Sequence[Case]) -> Figures:
+def _changes(
+    rows: Sequence[Example], current: Sequence[Case], candidate: Sequence[Case]
+) -> list[Change]:
+    before, after = _outcomes(rows, current), _outcomes(rows, candidate)
+    if not any(case.decision == "block" for case in (*current, *candidate)):
+        before.pop(FALSE_BLOCKS, None)  # as with any policy that only reviews
+    changes = []
+    for measure, old in before.items():
+        new = after[measure]
+        summary = np.mean if measure is AUROC else np.sum
+        changes.append(
+            Change(
+                measure=measure,
+                rows=sum(map(len, old)),
+                current=float(summary(old[0])),
+                candidate=float(summary(new[0])),
+                difference=paired_change(old, new),
+            )
+        )
+    return changes
+
+
+def _outcomes(
+    rows: Sequence[Example], cases: Sequence[Case]
+) -> dict[Measure, list[NDArray[np.float64]]]:
+    """What each row adds to each measure."""
     by_row = {id(case.example): case for case in cases}
     judged = [by_row.get(id(example)) for example in rows]
-    truth = [bool(example.harmful) for example in rows]
-    risks = [case.risk if case else 0.0 for case in judged]
-    flagged = [case for case in judged if case and case.flagged]
-    wronged = [case for case in flagged if not case.example.harmful]
-    return Figures(
-        # Rounded, so that two sums of the same ranking are equal.
-        auroc=round(roc_auc_score(truth, risks), 9) if len(set(truth)) == 2 else None,
-        caught=len(flagged) - len(wronged),
-        false_flags=len(wronged),
-        false_blocks=sum(case.decision == "block" for case in wronged),
-    )
+    harmful = np.array([bool(example.harmful) for example in rows])
+    flagged = np.array([bool(case and case.flagged) for case in judged], float)
+    blocked = np.array([bool(case and case.decision == "block") for case in judged], float)
+    outcomes = {}
+    if harmful.any() and not harmful.all():
+        outcomes[AUROC] = placements(harmful, [case.risk if case else 0.0 for case in judged])
+    if harmful.any():
+        outcomes[RECALL] = [flagged[harmful]]
+    if not harmful.all():
+        outcomes |= {FALSE_FLAGS: [flagged[~harmful]], FALSE_BLOCKS: [blocked[~harmful]]}
+    return outcomes
 
 
 def _warn_of_leaks(candidate: Bundle, examples: Sequence[Example]) -> None:

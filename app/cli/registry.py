@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 models = typer.Typer(rich_markup_mode=None)
 
 _BUNDLE = "A bundle's folder, or its name in the registry."
-_ROW = "{:<28}  {:>7}  {:>9}"
+_ROW = "{:<12}  {:>6}  {:>7}  {:>9}  {}"
 
 
 @models.command("list")
@@ -99,9 +99,9 @@ def promote(
         bool, typer.Option("--force", help="Promote it even if it is worse, or with no data.")
     ] = False,
 ) -> None:
-    """Make a bundle current, unless it ranks worse or has more false positives.
+    """Make a bundle current, unless it ranks worse, catches less or has more false positives.
 
-    Give the policy that the workers run. The exit status is 1 if the bundle is refused as worse.
+    Give the policy that the workers run. The exit status is 1 if the bundle is refused.
     """
     registry = _registry(settings)
     source = registry.find(bundle)
@@ -138,11 +138,12 @@ def _registry(settings: RegistrySettings) -> Registry:
 
 
 def _print(comparison: "Comparison") -> None:
-    both = comparison.current, comparison.candidate
-    print(_ROW.format(comparison.rows.upper(), "CURRENT", "CANDIDATE"))
-    print(_ROW.format("AUROC", *("-" if f.auroc is None else f"{f.auroc:.4f}" for f in both)))
-    print(_ROW.format(f"flagged, of {comparison.harmful} harmful", *(f.caught for f in both)))
-    harmless = f"of {comparison.harmless} harmless"
-    print(_ROW.format(f"flagged, {harmless}", *(f.false_flags for f in both)))
-    print(_ROW.format(f"blocked, {harmless}", *(f.false_blocks for f in both)))
+    print(_ROW.format(comparison.rows.upper(), "ROWS", "CURRENT", "CANDIDATE", "CHANGE (95%)"))
+    for change in comparison.changes:
+        d = change.difference
+        difference = f"{d.value:+.3f} ({d.low:+.3f} to {d.high:+.3f})"
+        print(_ROW.format(change.measure.name, change.rows, *change.figures(), difference))
+    if comparison.unsettled:
+        measures = ", ".join(comparison.unsettled)
+        print(f"Too few {comparison.rows} to tell whether the candidate is worse in: {measures}.")
     print()

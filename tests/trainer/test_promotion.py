@@ -2,8 +2,10 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
+from sklearn.metrics import roc_auc_score
 from typer.testing import CliRunner
 
 from memetag.cli.main import application
@@ -18,35 +20,81 @@ from memetag.trainer.impact import impact
 from memetag.trainer.promotion import compare
 
 POLICY = Policy(review={"harmful": 0.5}, block={"harmful": 0.9})
-ROWS = [
-    Example(source="s", where=str(i), split="test", image=Path("x"), harmful=i < 2)
-    for i in range(4)
-]
+ROWS = {
+    harmful: [
+        Example(source="s", where=str(i), split="test", image=Path("x"), harmful=harmful)
+        for i in range(1000)
+    ]
+    for harmful in (True, False)
+}
 
 
-def cases(*risks):
-    found = [Assessment(text="words", scores={"harmful": risk}, risk=risk) for risk in risks]
-    return [Case(row, None, a, *POLICY.decide(a)) for row, a in zip(ROWS, found, strict=False)]
+def cases(harmful, harmless):
+    """From the risks of the harmful rows and of the harmless ones."""
+    rows = [*zip(ROWS[True], harmful, strict=False), *zip(ROWS[False], harmless, strict=False)]
+    found = [(row, Assessment(text="x", scores={"harmful": r}, risk=r)) for row, r in rows]
+    return [Case(row, None, a, *POLICY.decide(a)) for row, a in found]
+
+
+def flagging(caught, false_flags, of, risk=0.6):
+    harmless = [risk] * false_flags + [0.1] * (of - false_flags)
+    return cases([0.95] * caught + [0.4] * (of - caught), harmless)
 
 
 @pytest.mark.parametrize(
-    ("risks", "objections"),
+    ("current", "candidate", "objection"),
     [
-        ((0.8, 0.4, 0.6, 0.1), []),
-        ((0.8, 0.7, 0.2, 0.1), []),
-        ((0.8, 0.1, 0.6, 0.2), ["ranks images worse (AUROC 0.5000 against 0.7500)"]),
-        ((0.8, 0.7, 0.6, 0.5), ["flags more harmless images (2 against 1)"]),
-        ((1.0, 1.0, 0.9, 0.1), ["blocks more harmless images (1 against 0)"]),
+        ((3, 0, 14), (0, 0, 14), "catches fewer harmful images (0 against 3), on too few rows"),
+        ((3, 0, 100), (0, 0, 100), "catches fewer harmful images (0 against 3), on too few rows"),
+        ((600, 0, 1000), (550, 0, 1000), "catches fewer harmful images (550 against 600)"),
+        ((99, 10, 99), (99, 30, 99), "flags more harmless images (30 against 10)"),
+        ((99, 9, 99), (99, 9, 99, 0.9), "blocks more harmless images (9 against 0)"),
     ],
 )
-def test_what_counts_against_a_candidate(risks, objections):
-    (comparison,) = compare(cases(0.8, 0.4, 0.6, 0.1), cases(*risks))
-    assert comparison.objections == objections
+def test_what_counts_against_a_candidate(current, candidate, objection):
+    (comparison,) = compare(flagging(*current), flagging(*candidate))
+    assert [o.removesuffix(" to tell that from chance") for o in comparison.objections] == [
+        objection
+    ]
+    (reverse,) = compare(flagging(*candidate), flagging(*current))
+    assert reverse.objections == []
+
+
+def test_a_worse_ranking_is_refused_and_a_trifle_is_not():
+    harmful, harmless = np.linspace(0.2, 0.4, 100), np.linspace(0.1, 0.3, 100)
+    (worse,) = compare(cases(harmful, harmless), cases(harmful - 0.05, harmless))
+    assert worse.objections == ["ranks images worse (0.7150 against 0.8725)"]
+    (trifle,) = compare(cases(harmful, harmless), cases(harmful - 0.002, harmless))
+    ranking = trifle.changes[0]
+    assert 0 < ranking.current - ranking.candidate < 0.01
+    assert ranking.current == pytest.approx(
+        roc_auc_score([1] * 100 + [0] * 100, [*harmful, *harmless])
+    )
+    assert trifle.objections == []
+
+
+def test_one_row_is_chance_and_a_small_set_is_called_small():
+    (small,) = compare(flagging(14, 5, 26), flagging(13, 5, 26))
+    assert (small.objections, "recall" in small.unsettled) == ([], True)
+    (large,) = compare(flagging(600, 50, 1000), flagging(599, 51, 1000))
+    assert (large.objections, large.unsettled) == ([], [])
+
+
+def test_equally_good_bundles_mostly_pass():
+    rng = np.random.default_rng(0)
+
+    def one_of_two(shared):
+        risks = 1 / (1 + np.exp(-(shared + rng.normal(0, 0.3, shared.shape))))
+        return cases(*np.minimum(risks, 0.89))
+
+    sets = (rng.normal([[0.5], [-1]], 1, (2, 300)) for _ in range(40))
+    refused = [bool(compare(one_of_two(s), one_of_two(s))[0].objections) for s in sets]
+    assert sum(refused) <= 4
 
 
 def test_rows_of_one_kind_cannot_vouch_for_a_candidate():
     with pytest.raises(DataError, match="both harmful and harmless"):
-        compare(cases(0.8, 0.4), cases(0.9, 0.9))
+        compare(cases([0.8, 0.4], []), cases([0.9, 0.9], []))
 
 
 def test_precision_at_a_prevalence():
@@ -59,6 +107,7 @@ def test_precision_at_a_prevalence():
     # A hundred harmless rows cannot show that a block is never wrong.
     assert actions["block"].precision.value == 1
     assert actions["block"].precision.low < 0.1
+    assert actions["block"].false_positive_rate_interval == (0, 0.0362)
     assert impact(harmful + harmless, POLICY, None).actions["either"].precision.value == 0.8889
 
 
@@ -83,7 +132,8 @@ def test_a_worse_bundle_is_refused_until_forced_and_then_rolled_back(tmp_path, t
 
     refused = memetag("models", "promote", tmp_path / "eager", texts, *there)
     assert (refused.exit_code, registry.state().bundles) == (1, {})
-    assert "flags more harmless texts (1 against 0)" in refused.stderr
+    assert "flags more harmless texts (1 against 0), on too few rows" in refused.stderr
+    assert "Too few texts to tell" in refused.stdout
 
     assert memetag("models", "promote", tmp_path / "eager", "--force", *there).exit_code == 0
     rows = [row.split() for row in memetag("models", "list", *there).stdout.splitlines()[1:]]
