@@ -2,17 +2,33 @@
 
 import base64
 import io
+import re
 from collections.abc import Callable
 from typing import Any
 
 import httpx
+from httpx_retries import Retry, retry_request
 from PIL import Image
 
 from memetag.models.errors import SetupError
 from memetag.models.runtime import Runtime
 from memetag.trainer.settings import TrainSettings
 
-Describer = Callable[[bytes], str]  # takes a JPEG
+Describer = Callable[[bytes], str]  # takes a JPEG; gives no text if a content filter stops it
+
+# Waits as long as Retry-After says, or else up to 0.5 s, 1 s, 2 s and so on.
+_RETRY = Retry(
+    total=10,
+    allowed_methods=["POST"],
+    status_forcelist=[408, 429, 500, 502, 503, 504, 529],
+    retry_on_exceptions=[httpx.ReadTimeout, httpx.ReadError, httpx.RemoteProtocolError],
+    backoff_factor=0.25,
+)
+# Providers have no common code for it.
+_FILTERED = re.compile(
+    r"content.?(filter|polic|management)|safety|moderation|prohibited|inappropriate|guardrail",
+    re.IGNORECASE,
+)
 
 
 def describer(settings: TrainSettings) -> Describer:
@@ -71,8 +87,8 @@ def _endpoint(settings: TrainSettings) -> Describer:
             "temperature": 0,
         }
         try:
-            reply = httpx.post(url, json=request, headers=headers, timeout=120).raise_for_status()
-            return str(reply.json()["choices"][0]["message"]["content"] or "")
+            with httpx.Client(headers=headers, timeout=120) as client:
+                return _answer(retry_request(client, "POST", url, retry=_RETRY, json=request))
         except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
             # The error's own text would show the URL, which may hold a secret.
             status = isinstance(error, httpx.HTTPStatusError) and error.response.status_code
@@ -82,3 +98,12 @@ def _endpoint(settings: TrainSettings) -> Describer:
             ) from None
 
     return describe
+
+
+def _answer(reply: httpx.Response) -> str:
+    if reply.status_code in (400, 403, 422, 451) and _FILTERED.search(reply.text):
+        return ""
+    choice = dict(reply.raise_for_status().json()["choices"][0])
+    if choice.get("finish_reason") == "content_filter":  # what came before it is a fragment
+        return ""
+    return str(dict(choice["message"]).get("content") or "")

@@ -1,5 +1,6 @@
 """Ten keywords for each training image. Those that a model gives are model-labelled."""
 
+import logging
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,9 +13,12 @@ from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
 from memetag.models.encoder import Encoder
 from memetag.models.errors import DataError
+from memetag.models.tables import text_lines
 from memetag.trainer.describers import describer
 from memetag.trainer.samples import Sample, Sampler, content_of, shrunk
 from memetag.trainer.settings import TrainSettings
+
+log = logging.getLogger(__name__)
 
 KEYWORDS = 10
 PADDING = "null"
@@ -25,6 +29,16 @@ _FILLER = ENGLISH_STOP_WORDS | {
     *("image", "picture", "photo", "meme", "text", "keywords", "background", "foreground"),
     *("shows", "features", "depicts", "appears", "reads", "says", "written", "left", "right"),
 }
+# A model that declines speaks of itself. One that describes does so only in quoting the meme.
+_QUOTED = re.compile(r'"[^"]*"|“[^”]*”')
+_REFUSAL = re.compile(
+    r"\bi(['\u2019]m| am) (\w+ )?(sorry|unable|afraid|not (able|allowed|comfortable|going))\b"
+    r"|\bi (can['\u2019]?t|can ?not|won['\u2019]t|will not|apologi[sz]e|refuse|must decline)\b"
+    r"|\bi (do not|don['\u2019]t) feel comfortable|\bas an ai\b"
+    r"|^\W*(sorry\W+(but |i )|unable to |cannot )"
+    r"|\b(against|violates?) (\w+ ){1,3}(guidelines|polic)",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,16 +50,26 @@ class Keywords:
 def keywords_for(
     samples: Sequence[Sample], encoder: Encoder, settings: TrainSettings, sampler: Sampler
 ) -> Keywords:
+    def from_clip() -> list[list[str]]:
+        return _nearest(samples, encoder, _read_vocabulary(settings.vocabulary or _VOCABULARY))
+
     rows: Sequence[Sequence[str]]
     if settings.keywords == "clip":
-        rows = _nearest(samples, encoder, _read_vocabulary(settings.vocabulary or _VOCABULARY))
+        rows = from_clip()
         origin = "CLIP against a vocabulary (model-labelled)"
     elif settings.keywords == "column":
         rows = [sample.example.keywords for sample in samples]
         origin = "the data's keywords column"
     else:
-        rows = [keywords_in(answer) for answer in _descriptions(samples, settings, sampler)]
+        rows = _described(samples, settings, sampler)
         origin = f"{settings.vlm} (model-labelled)"
+        if any(rows) and (refused := sum(not row for row in rows)):
+            # It is the harmful memes that are refused, so empty keywords would give the label away.
+            log.warning(
+                "%s gave no keywords for %d images: CLIP's are used.", settings.vlm, refused
+            )
+            rows = [row or nearest for row, nearest in zip(rows, from_clip(), strict=True)]
+            origin = f"{settings.vlm}, and CLIP for {refused} of {len(rows)} (model-labelled)"
     if not any(rows):
         raise DataError(f"No keywords came from {origin}: check it, or use --keywords clip.")
     return Keywords(rows=[exactly_ten(row) for row in rows], origin=origin)
@@ -57,7 +81,13 @@ def exactly_ten(words: Iterable[str]) -> list[str]:
 
 
 def keywords_in(answer: str) -> list[str]:
-    """A large model gives a list. A small one describes the picture, whatever it is asked."""
+    """A large model gives a list. A small one describes the picture, whatever it is asked.
+
+    A refusal has no keywords, unless it declines only a part and goes on to give them.
+    """
+    if _REFUSAL.search(_QUOTED.sub("", answer) or answer):
+        _, *offered = re.split(r"keywords[^:.]*:", answer, maxsplit=1, flags=re.IGNORECASE)
+        return keywords_in(offered[0]) if offered else []
     items = [item.strip(" *-.\"'") for item in re.split(r"[,;\n]|\d+[.)] ", answer.split(":")[-1])]
     items = [item for item in items if item]
     if len(items) >= 3 and all(len(item.split()) <= 3 for item in items):
@@ -76,11 +106,7 @@ def _embed(word: str, encoder: Encoder) -> NDArray[np.float16]:
 
 
 def _read_vocabulary(file: Path) -> list[str]:
-    try:
-        lines = file.read_text(encoding="utf-8-sig").splitlines()
-    except (OSError, UnicodeDecodeError) as error:
-        raise DataError(f"Cannot read the vocabulary {file} as UTF-8 text: {error}.") from error
-    words = list(dict.fromkeys(filter(None, map(str.strip, lines))))
+    words = list(dict.fromkeys(filter(None, map(str.strip, text_lines(file)))))
     if len(words) < KEYWORDS:
         raise DataError(f"{file} has fewer than {KEYWORDS} keywords: put one on each line.")
     return words
@@ -93,18 +119,20 @@ def _nearest(samples: Sequence[Sample], encoder: Encoder, words: list[str]) -> l
     return [[words[i] for i in row[:KEYWORDS]] for row in np.argsort(-similarity, axis=1)]
 
 
-def _descriptions(
+def _described(
     samples: Sequence[Sample], settings: TrainSettings, sampler: Sampler
-) -> list[str]:
+) -> list[list[str]]:
+    """Only answers that have keywords count as stored, so a refused image is asked about again."""
     describe = None
-    answers = []
+    rows = []
     with sampler.progress("Keywords", len(samples)) as advance:
         for sample in samples:
-            answer = sampler.store.description(sample.sha256, settings.vlm)
-            if answer is None:
+            words = keywords_in(sampler.store.description(sample.sha256, settings.vlm) or "")
+            if not words:
                 describe = describe or describer(settings)
                 answer = describe(shrunk(content_of(sample.example), 512))
-                sampler.store.keep_description(sample.sha256, settings.vlm, answer)
-            answers.append(answer)
+                if words := keywords_in(answer):
+                    sampler.store.keep_description(sample.sha256, settings.vlm, answer)
+            rows.append(words)
             advance()
-    return answers
+    return rows
