@@ -21,6 +21,7 @@ from memetag.models.bank_entry import (
 from memetag.models.bank_index import PdqIndex
 from memetag.models.bank_text import agreement
 from memetag.models.errors import BadPost
+from memetag.models.precedence import rank
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MICROSECOND = timedelta(microseconds=1)
@@ -111,7 +112,7 @@ class Bank:
             return None
         read = "" if isinstance(result, BadPost) else result.text
         covering = self._exact(sha256, overlay_text, read)
-        own = max(covering, key=lambda m: (m.decided_at, m.decision == "block"), default=None)
+        own = max(covering, key=rank, default=None)
         if own and own.decision == "block":
             return own
         if isinstance(result, BadPost):

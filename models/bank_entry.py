@@ -110,6 +110,20 @@ class Entry(BaseModel):
             ) from None
 
 
+class Removal(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    removed: str
+    decided_at: DecidedAt
+
+    @property
+    def key(self) -> str:
+        return self.removed
+
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json().encode()
+
+
 class Match(BaseModel):
     """The bank's entry that covers a post. It never holds the entry's text."""
 

@@ -10,11 +10,12 @@ an image also voids the decisions on its captions until then, even those that ha
 import logging
 from datetime import datetime
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import ValidationError
 
 from memetag.models.bank import Bank
-from memetag.models.bank_entry import DecidedAt, Entry, image_of
+from memetag.models.bank_entry import Entry, Removal, image_of
 from memetag.models.errors import DataError
+from memetag.models.precedence import rank
 from memetag.stream import logs
 from memetag.stream.records import Record
 
@@ -22,20 +23,6 @@ from memetag.stream.records import Record
 REMOVED, FORGOTTEN = "removed:", "forgotten:"
 
 log = logging.getLogger(__name__)
-
-
-class Removal(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-    removed: str
-    decided_at: DecidedAt
-
-    @property
-    def key(self) -> str:
-        return self.removed
-
-    def to_bytes(self) -> bytes:
-        return self.model_dump_json().encode()
 
 
 Change = Entry | Removal
@@ -55,12 +42,12 @@ class Decisions:
         if not times:
             return entry
         removal = Removal(removed=key, decided_at=max(times))
-        return entry if entry and _rank(entry) > _rank(removal) else removal
+        return entry if entry and rank(entry) > rank(removal) else removal
 
     def apply(self, change: Change) -> bool:
         """False, with nothing changed, if what stands outranks it."""
         standing = self.standing(change.key)
-        if standing and _rank(standing) > _rank(change):
+        if standing and rank(standing) > rank(change):
             return False
         if isinstance(change, Removal):
             self.bank.remove(change.key)
@@ -103,15 +90,6 @@ def inherit(entry: Entry, standing: Change | None) -> Entry:
         return entry
     text = standing.text if entry.text is None else entry.text
     return entry.model_copy(update={"pdq": entry.pdq or standing.pdq, "text": text})
-
-
-def _rank(change: Change) -> tuple[datetime, int, int, bytes]:
-    """The later wins. At one moment a removal does, then a block, so that arrival never decides."""
-    if isinstance(change, Removal):
-        return change.decided_at, 2, 0, b""
-    # One decision is written again when its picture has been seen.
-    known = (change.pdq is not None) + (change.text is not None)
-    return change.decided_at, change.decision == "block", known, change.to_bytes()
 
 
 def _parse(key: str, value: bytes) -> Change:

@@ -7,7 +7,7 @@ from contextlib import aclosing
 from datetime import UTC, datetime
 from itertools import islice
 
-from memetag.models.bank_entry import PDQ_KEY, Entry, entry_key, image_of
+from memetag.models.bank_entry import PDQ_KEY, Entry, Removal, entry_key, image_of
 from memetag.models.errors import BadPost, SetupError
 from memetag.models.feedback import Feedback
 from memetag.stream import client, kafka
@@ -16,7 +16,6 @@ from memetag.stream.decisions import (
     REMOVED,
     Change,
     Decisions,
-    Removal,
     inherit,
     subject,
 )

@@ -14,6 +14,7 @@ from memetag.models.bank_entry import entry_key, image_of
 from memetag.models.errors import BadPost, DataError
 from memetag.models.feedback import Feedback
 from memetag.models.files import find_images, read_image
+from memetag.models.precedence import Rank, rank
 from memetag.trainer.examples import Example, slug
 from memetag.trainer.spool import Spool, Spooled
 from memetag.trainer.tables import is_json_lines, read_lines
@@ -25,15 +26,14 @@ _SNIFFED = 30  # lines
 
 
 class _Decision(NamedTuple):
-    when: datetime | None
+    rank: Rank | None  # None if the row has no time
     position: int  # among the rows of all the files
     example: Example
 
     def outranks(self, other: Self) -> bool:
-        """Without both times, the order of the rows decides. At one moment a block wins."""
-        if self.when and other.when:
-            ours, theirs = ((d.when, d.example.harmful, d.position) for d in (self, other))
-            return ours > theirs
+        """As in the bank. Without both times, the order of the rows decides."""
+        if self.rank and other.rank:
+            return self.rank > other.rank
         return self.position > other.position
 
 
@@ -109,9 +109,9 @@ def _latest(files: Sequence[Path]) -> tuple[dict[str, Example], dict[str, Spoole
             good += 1
             if record.image and record.key not in inline:
                 inline[record.key] = spool.keep(record.image)
-            # A time to come is a wrong clock's.
-            when = record.decided_at if record.decided_at and record.decided_at <= now else None
-            decision = _Decision(when, next(positions), _example(record, file, where))
+            dated = record.decided_at and record.decided_at <= now  # or else a clock was wrong
+            ranked = rank(record.entry(now)) if dated else None
+            decision = _Decision(ranked, next(positions), _example(record, file, where))
             key = entry_key(record.key, record.overlay_text)
             if key not in latest or decision.outranks(latest[key]):
                 latest[key] = decision

@@ -8,9 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from memetag.models.assessment import Assessment, Pdq
+from memetag.models.bank_entry import Removal
 from memetag.models.feedback import Feedback
 from memetag.models.post import Source
-from memetag.stream.decisions import Decisions, Removal
+from memetag.stream.decisions import Decisions
 from memetag.stream.records import Record
 
 IMAGE, COPY, PDQ = "a" * 64, "c" * 64, "5c" * 32

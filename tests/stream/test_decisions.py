@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from memetag.models.bank_entry import Entry
+from memetag.models.bank_entry import Entry, Removal
 from memetag.models.post import Source
 from memetag.stream.block_guard import WINDOW, BlockGuard
-from memetag.stream.decisions import Decisions, Removal, inherit
+from memetag.stream.decisions import Decisions, inherit
 from memetag.stream.records import Record
 
 KEY, PDQ = "a" * 64, "b" * 64

@@ -58,6 +58,12 @@ def test_at_one_moment_a_block_wins_as_in_the_bank(tmp_path):
         assert labels([write(tmp_path / "feedback.jsonl", *order)]) == {b"a": (True, {})}
 
 
+def test_of_two_blocks_at_one_moment_the_order_of_rows_does_not_decide(tmp_path):
+    both = [record(b"a", "block", "00", inline=True, labels={"target": name}) for name in "xy"]
+    for order in (both, both[::-1]):
+        assert labels([write(tmp_path / "feedback.jsonl", *order)])[b"a"][1] == {"target": "y"}
+
+
 @pytest.fixture
 def data(tmp_path):
     for name in "ab":
