@@ -59,7 +59,8 @@ _UPRIGHT = {  # by EXIF orientation
 # Pillow warns from 89 megapixels, which is within the limit here.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 pillow_heif.register_heif_opener(thumbnails=False)
-Image.core.set_block_size(2**26)  # glibc gives blocks of over 32 MB back as soon as they are freed
+# glibc gives blocks of over 32 MB back as soon as they are freed.
+Image.core.set_block_size(2**26)  # type: ignore[attr-defined]
 cv2.setNumThreads(0)  # the parallelism is across posts
 
 
