@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 Fetched = dict[TopicPartition, list[ConsumerRecord]]
 
 
-class GroupConsumer(AIOKafkaConsumer):
+class GroupConsumer(AIOKafkaConsumer):  # type: ignore[misc]
     """Read it with `getmany`. A partition with no usable commit is read from its beginning."""
 
     def __init__(self, **options: Any) -> None:

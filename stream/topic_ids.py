@@ -52,7 +52,7 @@ def _text(cluster: str, uuid: dict[str, int] | None) -> str:
     return f"{cluster}/{uuid['high'] % 2**64:016x}{uuid['low'] % 2**64:016x}"
 
 
-class _ResponseV10(Response):
+class _ResponseV10(Response):  # type: ignore[misc]
     API_KEY = 3
     API_VERSION = 10
     _BROKER = (("node", Int32), ("host", _TEXT), ("port", Int32), ("rack", _TEXT), _TAGS)
@@ -86,7 +86,7 @@ class _ResponseV10(Response):
     )
 
 
-class _RequestV10(RequestStruct):
+class _RequestV10(RequestStruct):  # type: ignore[misc]
     FLEXIBLE_VERSION = True
     API_KEY = 3
     API_VERSION = 10
@@ -100,7 +100,7 @@ class _RequestV10(RequestStruct):
     )
 
 
-class _Ask(Request[MetadataRequest_v4 | _RequestV10]):
+class _Ask(Request[MetadataRequest_v4 | _RequestV10]):  # type: ignore[misc]
     """aiokafka builds the latest of these versions that the broker speaks."""
 
     API_KEY = 3
