@@ -7,7 +7,7 @@ from pathlib import Path
 
 from memetag.models import bundle as files
 from memetag.models.bundle import Bundle, check_destination
-from memetag.models.encoder import Encoder
+from memetag.models.encoder import Encoder, as_pretrained
 from memetag.models.errors import DataError
 from memetag.models.manifest import Manifest
 from memetag.models.pipeline import Pipeline
@@ -123,9 +123,12 @@ def _encoders(
         ("--gate-encoder", settings.gate_encoder, gate, new_gate),
         ("--encoder", settings.encoder, memetag, new_memetag),
     ):
-        if wanted not in (None, current) and not retrained:
+        if wanted and not retrained and as_pretrained(wanted) != as_pretrained(current):
             raise DataError(f"{flag} changes a part that there is no data to train: add its data.")
-    return settings.gate_encoder or gate, settings.encoder or memetag
+    return (
+        as_pretrained(settings.gate_encoder or gate) if new_gate else gate,
+        as_pretrained(settings.encoder or memetag) if new_memetag else memetag,
+    )
 
 
 def _kept(base: Bundle, *names: str) -> dict[str, bytes]:

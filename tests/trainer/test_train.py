@@ -124,8 +124,15 @@ def test_the_cca_gate_can_be_served(data, settings, tmp_path):
     assert [verdict.is_meme for verdict in verdicts] == [True, False]
 
 
-def test_only_memes_pay_for_a_second_encoder(data, settings, bundle, tmp_path):
-    # The same download under another activation, which makes it another encoder.
+def test_a_tag_that_needs_quick_gelu_is_trained_with_it(data, settings, bundle, tmp_path):
+    plain = settings.model_copy(update={"encoder": "ViT-B-32/openai"})
+    new = train([data / "memes.csv"], tmp_path / "new", Bundle.open(bundle), plain, progress)
+    assert new.manifest.memetag.encoder == "ViT-B-32-quickgelu/openai"
+
+
+def test_only_memes_pay_for_a_second_encoder(data, settings, bundle, tmp_path, monkeypatch):
+    # The same download under another activation, as a bundle of 0.2.0 may have it.
+    monkeypatch.setattr("memetag.trainer.train.as_pretrained", lambda name: name)
     other = settings.model_copy(update={"encoder": "ViT-B-32/openai"})
     train([data / "memes.csv"], tmp_path / "two", Bundle.open(bundle), other, progress)
     pipeline = Pipeline.load(ModelSettings(model=tmp_path / "two"))
