@@ -12,7 +12,7 @@ from pydantic import JsonValue, TypeAdapter, ValidationError
 
 from memetag.models.assessment import Assessment
 from memetag.models.errors import BadPost, SetupError, first_problem
-from memetag.models.files import path_id, read_image
+from memetag.models.images.files import path_id, read_image
 from memetag.models.job import Job
 from memetag.models.pipeline import Pipeline
 from memetag.models.post import Content, Envelope, check_size

@@ -16,13 +16,13 @@ from pathlib import Path
 from PIL import Image
 
 from memetag.models.assessment import Assessment
-from memetag.models.bank import Bank
-from memetag.models.bank_entry import Entry
+from memetag.models.bank.bank import Bank
+from memetag.models.bank.entry import Entry
 from memetag.models.job import Job
 from memetag.models.pipeline import Pipeline
 from memetag.models.post import Content
 from memetag.models.settings import ModelSettings
-from memetag.trainer.datasets import read_datasets
+from memetag.trainer.data.datasets import read_datasets
 
 COPIES = [(1, 70), (0.75, 70), (1.25, 40), (0.5, 50)]  # scale and JPEG quality
 NEGATIONS = [r"not \1", r"\1n't", r"un\1"]

@@ -14,8 +14,8 @@ import numpy as np
 import psutil
 
 from memetag.models.assessment import Assessment, Pdq
-from memetag.models.bank import Bank
-from memetag.models.bank_entry import Entry
+from memetag.models.bank.bank import Bank
+from memetag.models.bank.entry import Entry
 
 rng = random.Random(0)
 WORDS = ["".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=2 + i % 7)) for i in range(5000)]

@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 from rapidocr import RapidOCR
 
-from memetag.models.stopwatch import Stopwatch
+from memetag.models.job import Stopwatch
 
 SETTINGS = {
     "stock": {},

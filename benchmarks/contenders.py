@@ -50,7 +50,7 @@ def _in_python(
 ) -> Result:
     """An image's latency runs from when the pipeline takes it until its result comes out."""
     from memetag import Moderator
-    from memetag.models.bundle import Bundle
+    from memetag.models.bundles.bundle import Bundle
 
     stages = {}
     if name == "python":

@@ -20,7 +20,7 @@ from sklearn.metrics import roc_auc_score
 from memetag import Moderator, Post
 from memetag.models.pipeline import Pipeline
 from memetag.models.settings import ModelSettings
-from memetag.trainer.datasets import read_datasets
+from memetag.trainer.data.datasets import read_datasets
 
 
 def transcriptions(data: Path) -> dict[str, str]:

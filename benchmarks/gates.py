@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 
 from memetag.cli.output import progress
-from memetag.models.bundle import GATE
-from memetag.models.encoder import Encoder
-from memetag.models.gate import gate_inputs
+from memetag.models.bundles.bundle import GATE
+from memetag.models.detectors.gate import gate_inputs
+from memetag.models.encoders.clip import Encoder
 from memetag.models.heads import load_gate
-from memetag.models.runtime import Runtime
-from memetag.trainer.datasets import read_datasets
-from memetag.trainer.fit_gate import fit_gate, thumbnails
-from memetag.trainer.metrics import point_metrics
-from memetag.trainer.samples import Sampler
+from memetag.models.runtime.device import Runtime
+from memetag.trainer.data.datasets import read_datasets
+from memetag.trainer.data.samples import Sampler
+from memetag.trainer.evaluate.metrics import point_metrics
+from memetag.trainer.fit.gate import fit_gate, thumbnails
 from memetag.trainer.settings import DEFAULT_ENCODER, TrainSettings
 
 folder, left_out = Path(sys.argv[1]), sys.argv[2] if sys.argv[2:] else "posters"

@@ -27,14 +27,14 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from memetag import Moderator
-from memetag.models.batched import BatchedNetwork
-from memetag.models.bundle import Bundle
-from memetag.models.files import find_images
+from memetag.models.bundles.bundle import Bundle
+from memetag.models.encoders.towers import ImageTower
+from memetag.models.images.files import find_images
 from memetag.models.pipeline import Pipeline
 from memetag.models.policy import Policy
-from memetag.models.runtime import Runtime
+from memetag.models.runtime.device import Runtime
+from memetag.models.runtime.gpu.batched import BatchedNetwork
 from memetag.models.settings import RuntimeSettings
-from memetag.models.towers import ImageTower
 from memetag.samples import draw_meme
 
 ROOT = Path(__file__).parent.parent
@@ -106,7 +106,7 @@ def main() -> None:
     parser.add_argument("--memes", type=Path, help="A folder of memes, in place of drawn ones.")
     given = parser.parse_args()
     runtime = replace(Runtime.choose(RuntimeSettings(device=given.device)), batched=True)
-    tests = [sys.executable, "-m", "pytest", "-q", "tests/models/test_network.py", "-k"]
+    tests = [sys.executable, "-m", "pytest", "-q", "tests/models/runtime/test_network.py", "-k"]
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}
     subprocess.run([*tests, given.device], cwd=ROOT, env=offline, check=True)
 

@@ -14,18 +14,18 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 
 from memetag.cli.output import progress
-from memetag.models.bundle import MEMETAG
-from memetag.models.encoder import Encoder
-from memetag.models.gate import gate_inputs
+from memetag.models.bundles.bundle import MEMETAG
+from memetag.models.detectors.gate import gate_inputs
+from memetag.models.encoders.clip import Encoder
 from memetag.models.heads import load_memetag
-from memetag.models.runtime import Runtime
-from memetag.trainer.datasets import read_datasets
-from memetag.trainer.fit_memetag import fit_memetag, split_memes
-from memetag.trainer.keywords import keywords_for
-from memetag.trainer.metrics import point_metrics
-from memetag.trainer.samples import Sampler
+from memetag.models.runtime.device import Runtime
+from memetag.trainer.data.datasets import read_datasets
+from memetag.trainer.data.samples import Sampler
+from memetag.trainer.data.splits import leaks, near_copies
+from memetag.trainer.evaluate.metrics import point_metrics
+from memetag.trainer.fit.keywords import keywords_for
+from memetag.trainer.fit.memetag import fit_memetag, split_memes
 from memetag.trainer.settings import DEFAULT_ENCODER, TrainSettings
-from memetag.trainer.splits import leaks, near_copies
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)

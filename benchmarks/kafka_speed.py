@@ -26,7 +26,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from memetag.local import stack
 from memetag.local.stack import Stack
-from memetag.models.files import find_images
+from memetag.models.images.files import find_images
 from memetag.models.settings import CacheSettings
 
 Image = Path | bytes

@@ -15,7 +15,7 @@ from PIL import Image
 from workloads import NAMES, Workloads
 
 from memetag.local import stack
-from memetag.models.bundle import DEFAULT
+from memetag.models.bundles.bundle import DEFAULT
 from memetag.models.settings import CacheSettings
 from memetag.samples import draw_meme
 

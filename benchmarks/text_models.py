@@ -11,12 +11,12 @@ from pathlib import Path
 from sklearn.metrics import roc_auc_score
 
 from memetag.cli.output import progress
-from memetag.models.bundle import HATE_SPEECH, HATE_SPEECH_TOKENIZER
+from memetag.models.bundles.bundle import HATE_SPEECH, HATE_SPEECH_TOKENIZER
 from memetag.models.heads import TextModel
-from memetag.models.runtime import Runtime
-from memetag.trainer.datasets import read_datasets
-from memetag.trainer.fit_text import fit_text
-from memetag.trainer.fitting import of_split
+from memetag.models.runtime.device import Runtime
+from memetag.trainer.data.datasets import read_datasets
+from memetag.trainer.fit.fitting import of_split
+from memetag.trainer.fit.text import fit_text
 from memetag.trainer.settings import TrainSettings
 
 training, held_out, rows, *models = sys.argv[1:]

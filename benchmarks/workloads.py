@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from memetag.trainer.datasets import read_datasets
+from memetag.trainer.data.datasets import read_datasets
 
 NAMES = ["memes", "photos", "dense", "phone", "reposts", "mixed"]
 _MIX = {"photos": 0.45, "memes": 0.25, "reposts": 0.25, "dense": 0.03, "phone": 0.02}

@@ -2,7 +2,7 @@
 
 import sys
 
-from memetag.models.encoder import Encoder
+from memetag.models.encoders.clip import Encoder
 from memetag.models.pipeline import Pipeline
 from memetag.models.settings import ModelSettings
 

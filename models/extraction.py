@@ -10,16 +10,16 @@ from PIL import Image
 
 from memetag.models.assessment import Pdq
 from memetag.models.budget import Budget
-from memetag.models.decoding import Picture, pictures, without_border
-from memetag.models.encoder import Encoder
+from memetag.models.encoders.clip import Encoder
+from memetag.models.encoders.tokens import OncePerWindow
 from memetag.models.features import Embedding, Features, Frame, Vectors
-from memetag.models.last_frame import LastFrame
-from memetag.models.ocr import Ocr
-from memetag.models.pdq import pdq_of, stored_pdqs
+from memetag.models.images.decoding import Picture, pictures, without_border
+from memetag.models.images.pdq import pdq_of, stored_pdqs
+from memetag.models.job import Stopwatch
+from memetag.models.ocr.last_frame import LastFrame
+from memetag.models.ocr.reader import Ocr
 from memetag.models.post import Content, check_text
-from memetag.models.runtime import Runtime
-from memetag.models.stopwatch import Stopwatch
-from memetag.models.tokens import OncePerWindow
+from memetag.models.runtime.device import Runtime
 
 MAX_ENCODED_FRAMES = 150
 _SECONDS_FOR_A_FRAME = 0.2  # with less of the budget left, no further frame is begun
@@ -113,7 +113,7 @@ def _frames(
     """The memory for decoding is held until the block ends."""
     large_jpegs = None
     if runtime.batched:
-        from memetag.models.large_jpegs import decoder_on
+        from memetag.models.images.large_jpegs import decoder_on
 
         large_jpegs = decoder_on(runtime.device)
     with closing(pictures(content.image, large_jpegs, budget, on_first)) as remaining:

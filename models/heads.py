@@ -13,14 +13,14 @@ from torch import nn
 
 from memetag.models.assessment import GateResult
 from memetag.models.budget import Budget
-from memetag.models.bundle import GATE, HATE_SPEECH, HATE_SPEECH_TOKENIZER, MEMETAG, Bundle
+from memetag.models.bundles.bundle import GATE, HATE_SPEECH, HATE_SPEECH_TOKENIZER, MEMETAG, Bundle
+from memetag.models.bundles.manifest import GatePart, MemeTagPart
+from memetag.models.detectors.gate import CcaSvmGate, SiameseGate, gate_inputs
+from memetag.models.detectors.memetag import MemeTag
+from memetag.models.encoders.tokens import OncePerWindow, Windows
 from memetag.models.errors import BundleError
 from memetag.models.features import Embedding
-from memetag.models.gate import CcaSvmGate, SiameseGate, gate_inputs
-from memetag.models.manifest import GatePart, MemeTagPart
-from memetag.models.memetag import MemeTag
-from memetag.models.network import CpuNetwork
-from memetag.models.tokens import OncePerWindow, Windows
+from memetag.models.runtime.network import CpuNetwork
 
 _TAGS = 5
 _SECONDS_FOR_EACH_TOKEN = 1e-4  # in the text model

@@ -1,6 +1,9 @@
 """What goes into the pipeline and what comes out. Importing this does not import torch."""
 
-from collections.abc import Mapping
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -24,3 +27,21 @@ class Outcome:
     assessment: Assessment
     encoded: bool  # OCR or an encoder ran, so the features are new and worth storing
     seconds: Mapping[str, float]  # by stage
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.seconds: dict[str, float] = defaultdict(float)
+
+    def stage(self, name: str) -> AbstractContextManager[None]:
+        return self.shared(name, [self])
+
+    @staticmethod
+    @contextmanager
+    def shared(name: str, watches: Sequence["Stopwatch"]) -> Iterator[None]:
+        """A stage that a whole batch waits for."""
+        start = time.perf_counter()
+        yield
+        elapsed = time.perf_counter() - start
+        for watch in watches:
+            watch.seconds[name] += elapsed

@@ -7,21 +7,20 @@ from typing import Self
 
 from memetag.models.assessment import Assessment, GateResult
 from memetag.models.budget import TEXT_MODEL_SECONDS, Budget
-from memetag.models.bundle import Bundle
-from memetag.models.encoder import Encoder
+from memetag.models.bundles.bundle import Bundle
+from memetag.models.bundles.registry import chosen_bundle
+from memetag.models.detectors.memetag import HARMFUL
+from memetag.models.encoders.clip import Encoder
 from memetag.models.errors import BadPost
 from memetag.models.extraction import extract, with_embeddings
 from memetag.models.features import Embedding, Features
 from memetag.models.heads import Heads, MemeResult
-from memetag.models.job import Job, Outcome
-from memetag.models.memetag import HARMFUL
-from memetag.models.ocr import Ocr
-from memetag.models.ocr_networks import OcrNetworks
+from memetag.models.job import Job, Outcome, Stopwatch
+from memetag.models.ocr.networks import OcrNetworks
+from memetag.models.ocr.reader import Ocr
 from memetag.models.policy import Policy
-from memetag.models.registry import chosen_bundle
-from memetag.models.runtime import Runtime, fingerprint
+from memetag.models.runtime.device import Runtime, fingerprint
 from memetag.models.settings import ModelSettings
-from memetag.models.stopwatch import Stopwatch
 from memetag.models.verdict import Judge
 
 HATE_SPEECH = "hate_speech"

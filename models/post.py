@@ -1,12 +1,15 @@
 """A post: one image to judge, and what its verdict must carry back."""
 
+import binascii
 import hashlib
+import re
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import cached_property
+from typing import Annotated
 from unicodedata import normalize
 
-from pydantic import BaseModel, ConfigDict, JsonValue
+from pydantic import BaseModel, ConfigDict, JsonValue, PlainSerializer, WithJsonSchema
 
 from memetag.models.errors import BadPost
 
@@ -74,3 +77,29 @@ class Envelope:
     metadata: dict[str, JsonValue] = field(default_factory=dict)
     posted_at: datetime | None = None
     source: Source | None = None
+
+
+def utc_milliseconds(moment: datetime) -> str:
+    return moment.astimezone(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+Timestamp = Annotated[
+    datetime,
+    PlainSerializer(utc_milliseconds, when_used="json"),
+    WithJsonSchema({"type": "string", "format": "date-time"}),
+]
+
+
+DATA_URL = re.compile(r"\s{0,64}data:[^,]{0,256};base64,", re.IGNORECASE)
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+def from_base64(text: str) -> bytes:
+    if prefix := DATA_URL.match(text):
+        text = text[prefix.end() :]
+    digits = text.encode().translate(_URL_SAFE, b" \t\r\n").rstrip(b"=")
+    check_size(len(digits) * 3 // 4)
+    try:
+        return binascii.a2b_base64(digits + b"=" * (-len(digits) % 4), strict_mode=True)
+    except binascii.Error:
+        raise BadPost("invalid_base64", "The image is not valid base64.") from None

@@ -7,13 +7,12 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
 from memetag.models.assessment import Assessment, GateResult, Probability
-from memetag.models.bank_entry import Match
-from memetag.models.bundle import Bundle
+from memetag.models.bank.entry import Match
+from memetag.models.bundles.bundle import Bundle
 from memetag.models.errors import BadPost
 from memetag.models.policy import Decision, Policy, Scores
-from memetag.models.post import Envelope, Source
+from memetag.models.post import Envelope, Source, Timestamp
 from memetag.models.settings import ModelSettings
-from memetag.models.timestamps import Timestamp
 
 FLAGGED: frozenset[Decision] = frozenset({"review", "block", "error"})
 BANK_REASONS = {"allow": "bank_allow", "review": "bank_near_match", "block": "bank_block"}

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
-from memetag.trainer.datasets import read_datasets
+from memetag.trainer.data.datasets import read_datasets
 
 # Training rows taken from each corpus. SBIC has no training split, so it is never trained on.
 # Hatemoji is left out: its labels turn on emoji, which OCR does not read.

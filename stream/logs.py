@@ -5,8 +5,8 @@ import logging
 import time
 from datetime import UTC, datetime
 
-from memetag.stream.records import Record
 from memetag.stream.settings import LogSettings
+from memetag.stream.wire.records import Record
 
 _QUIET_SECONDS = 30
 _FIELDS = ("topic", "partition", "offset", "trace_id")

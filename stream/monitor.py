@@ -14,10 +14,11 @@ from aiokafka import AIOKafkaConsumer, errors
 from prometheus_client.aiohttp import make_aiohttp_handler
 
 from memetag.models.errors import SetupError
-from memetag.stream import kafka, metrics
-from memetag.stream.consumer import Consumer
+from memetag.stream import metrics
+from memetag.stream.kafka import clients as kafka
+from memetag.stream.kafka.consumer import Consumer
+from memetag.stream.kafka.topic_ids import remade, topic_ids
 from memetag.stream.settings import WorkerSettings
-from memetag.stream.topic_ids import remade, topic_ids
 
 _POLL_SECONDS = 1
 _ANSWER_SECONDS = 5

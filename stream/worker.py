@@ -10,20 +10,22 @@ from typing import TypeVar
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 
 from memetag.models.errors import SetupError
-from memetag.stream import cache, kafka, logs, memory, metrics
-from memetag.stream.assessor import Assessor
-from memetag.stream.bundles import Bundles
-from memetag.stream.consumer import App, commit_start
-from memetag.stream.feedback import FeedbackReader
-from memetag.stream.feedback_images import FeedbackImages
-from memetag.stream.inference import Inference
-from memetag.stream.links import Links
+from memetag.stream import logs, memory, metrics
+from memetag.stream.agents import Posts
+from memetag.stream.bank.feedback import FeedbackReader
+from memetag.stream.bank.feedback_images import FeedbackImages
+from memetag.stream.bank.replica import Replica
+from memetag.stream.inference import cache
+from memetag.stream.inference.assessor import Assessor
+from memetag.stream.inference.bundles import Bundles
+from memetag.stream.inference.inference import Inference
+from memetag.stream.inference.shadow import Shadow
+from memetag.stream.kafka import clients as kafka
+from memetag.stream.kafka.consumer import App, commit_start
+from memetag.stream.kafka.outbox import Outbox
 from memetag.stream.monitor import Monitor
-from memetag.stream.outbox import Outbox
-from memetag.stream.posts import Posts
-from memetag.stream.replica import Replica
 from memetag.stream.settings import WorkerSettings
-from memetag.stream.shadow import Shadow
+from memetag.stream.wire.links import Links
 
 _CLOSING_SECONDS = 30
 

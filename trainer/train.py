@@ -5,26 +5,26 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from memetag.models import bundle as files
-from memetag.models.bundle import Bundle, check_destination
-from memetag.models.encoder import Encoder, as_pretrained
+from memetag.models.bundles import bundle as files
+from memetag.models.bundles.bundle import Bundle, check_destination
+from memetag.models.bundles.manifest import Manifest
+from memetag.models.encoders.clip import Encoder, as_pretrained
 from memetag.models.errors import DataError
-from memetag.models.manifest import Manifest
 from memetag.models.pipeline import Pipeline
 from memetag.models.policy import Policy
-from memetag.models.runtime import Runtime
-from memetag.trainer.card import model_card
-from memetag.trainer.datasets import read_datasets
-from memetag.trainer.evaluation import assess
-from memetag.trainer.examples import Example
-from memetag.trainer.fit_gate import fit_gate, thumbnails
-from memetag.trainer.fit_memetag import fit_memetag, split_memes
-from memetag.trainer.fit_text import fit_text
-from memetag.trainer.fitting import Fitted
-from memetag.trainer.keywords import keywords_for
-from memetag.trainer.samples import Progress, Sample, Sampler
+from memetag.models.runtime.device import Runtime
+from memetag.trainer.data.datasets import read_datasets
+from memetag.trainer.data.examples import Example
+from memetag.trainer.data.samples import Progress, Sample, Sampler
+from memetag.trainer.data.splits import leaks, near_copies, with_splits
+from memetag.trainer.evaluate.card import model_card
+from memetag.trainer.evaluate.evaluation import assess
+from memetag.trainer.fit.fitting import Fitted
+from memetag.trainer.fit.gate import fit_gate, thumbnails
+from memetag.trainer.fit.keywords import keywords_for
+from memetag.trainer.fit.memetag import fit_memetag, split_memes
+from memetag.trainer.fit.text import fit_text
 from memetag.trainer.settings import DEFAULT_ENCODER, TrainSettings
-from memetag.trainer.splits import leaks, near_copies, with_splits
 
 log = logging.getLogger(__name__)
 

@@ -14,11 +14,11 @@ import typer
 from memetag.cli.broker import run
 from memetag.cli.options import with_settings
 from memetag.cli.output import printable, stderr
-from memetag.models.bank_entry import KEY, PDQ_KEY, entry_key, image_of
-from memetag.models.bank_lists import PdqList, read_pdq_list
+from memetag.models.bank.entry import KEY, PDQ_KEY, entry_key, image_of
+from memetag.models.bank.feedback import Feedback
+from memetag.models.bank.lists import PdqList, read_pdq_list
 from memetag.models.errors import BadPost, SetupError
-from memetag.models.feedback import Feedback
-from memetag.models.files import find_images, path_id, read_image
+from memetag.models.images.files import find_images, path_id, read_image
 from memetag.stream.settings import KafkaSettings
 
 _ROW = "{:<68}  {:<8}  {:<6}  {:<20}  {}"
@@ -56,7 +56,7 @@ def add(
     settings: KafkaSettings,
 ) -> None:
     """Allow or block images on every worker, and print each one's entry."""
-    from memetag.stream import moderation
+    from memetag.stream.bank import commands as moderation
 
     if pdq_list and decision is Ruling.allow:
         raise SetupError("A PDQ list can only be blocked: allow covers the same bytes only.")
@@ -105,7 +105,7 @@ def remove(
     settings: KafkaSettings,
 ) -> None:
     """Leave images and their captions to the models again. Exits with 1 if one had no entry."""
-    from memetag.stream import moderation
+    from memetag.stream.bank import commands as moderation
 
     keys = _keys(_images(entries or [], needed=not pdq_list), overlay_text, pdq_list)
     listed = [PDQ_KEY + pdq for pdq in _pdq_list(pdq_list).hashes] if pdq_list else []
@@ -131,7 +131,7 @@ def list_entries(
     settings: KafkaSettings,
 ) -> None:
     """Print each entry: its decision, whether it covers copies, when it was made and by whom."""
-    from memetag.stream import moderation
+    from memetag.stream.bank import commands as moderation
 
     entries = run(settings, moderation.read(settings)).bank
     if not jsonl:
@@ -150,7 +150,7 @@ def list_entries(
 @with_settings
 def export(settings: KafkaSettings) -> None:
     """Print the decisions that stand on images, as JSON Lines for `memetag train`."""
-    from memetag.stream import moderation
+    from memetag.stream.bank import commands as moderation
 
     async def write() -> None:
         rows = images = 0

@@ -11,7 +11,8 @@ T = TypeVar("T")
 def run(settings: KafkaSettings, work: Coroutine[None, None, T]) -> T:
     import asyncio
 
-    from memetag.stream import kafka, logs
+    from memetag.stream import logs
+    from memetag.stream.kafka import clients as kafka
 
     logs.quieten()
     with kafka.explained(settings):

@@ -24,7 +24,7 @@ def doctor(
     """Check what a worker with these settings needs, and say what to fix. A fault exits with 1."""
     from memetag.samples import draw_meme
     from memetag.stream import logs
-    from memetag.stream.doctor import examine
+    from memetag.stream.tools.doctor import examine
 
     logs.quieten()
     canary = draw_meme("THE DOCTOR", "WILL SEE YOU NOW") if load_models else None

@@ -10,7 +10,7 @@ from memetag.cli.bank import key_of, key_or_file
 from memetag.cli.broker import run
 from memetag.cli.options import with_settings
 from memetag.cli.output import printable, stderr
-from memetag.models.bank_entry import PDQ_KEY, image_of
+from memetag.models.bank.entry import PDQ_KEY, image_of
 from memetag.models.errors import SetupError
 from memetag.models.settings import CacheSettings
 from memetag.stream.settings import BankSettings, KafkaSettings, RedisSettings
@@ -28,9 +28,11 @@ def forget(
     local: CacheSettings,
 ) -> None:
     """Delete an image from the bank, Redis and the trainer's store, and say what remains."""
-    from memetag.stream import cache, kafka, moderation
-    from memetag.stream.remains import remains
-    from memetag.trainer import database
+    from memetag.stream.bank import commands as moderation
+    from memetag.stream.bank.remains import remains
+    from memetag.stream.inference import cache
+    from memetag.stream.kafka import clients as kafka
+    from memetag.trainer.data import database
 
     sha256 = image_of(key_of(key_or_file(image)))
     if sha256.startswith(PDQ_KEY):

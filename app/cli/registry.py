@@ -8,13 +8,13 @@ import typer
 from memetag.cli.options import with_settings
 from memetag.cli.output import printable, progress, stderr
 from memetag.cli.training import Images, Split, SplitChoice
+from memetag.models.bundles.registry import Registry
 from memetag.models.errors import BundleError, SetupError
-from memetag.models.registry import Registry
+from memetag.models.post import utc_milliseconds
 from memetag.models.settings import PolicySettings, RegistrySettings, RuntimeSettings
-from memetag.models.timestamps import utc_milliseconds
 
 if TYPE_CHECKING:
-    from memetag.trainer.promotion import Comparison
+    from memetag.trainer.evaluate.promotion import Comparison
 
 models = typer.Typer(rich_markup_mode=None)
 
@@ -106,8 +106,8 @@ def promote(
     registry = _registry(settings)
     source = registry.find(bundle)
 
-    from memetag.models.runtime import Runtime
-    from memetag.trainer import evaluation, promotion
+    from memetag.models.runtime.device import Runtime
+    from memetag.trainer.evaluate import evaluation, promotion
 
     examples = evaluation.rows_of(data, split.value, images or []) if data else []
     device = Runtime.choose(runtime)

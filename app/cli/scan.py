@@ -9,7 +9,7 @@ import typer
 from memetag.cli.options import with_settings
 from memetag.cli.output import Format, VerdictWriter, progress
 from memetag.models.errors import SetupError
-from memetag.models.files import find_images
+from memetag.models.images.files import find_images
 from memetag.models.settings import ModelSettings
 
 

@@ -15,11 +15,11 @@ from memetag.cli.broker import run
 from memetag.cli.options import with_settings
 from memetag.cli.output import Format, VerdictWriter, printable, progress, stderr
 from memetag.models.errors import BadPost, SetupError
-from memetag.models.files import find_images, path_id
+from memetag.models.images.files import find_images, path_id
 from memetag.models.settings import CacheSettings, ModelSettings
 from memetag.models.verdict import Verdict
-from memetag.stream.records import Trail
 from memetag.stream.settings import KafkaSettings, TopicSettings, WorkerSettings
+from memetag.stream.wire.records import Trail
 
 FormatFlag = Annotated[Format, typer.Option(help="How to print the verdicts.")]
 Base64Flag = Annotated[bool, typer.Option("--base64", help="Post JSON, and not raw bytes.")]
@@ -119,7 +119,7 @@ def submit(
     settings: KafkaSettings,
 ) -> None:
     """Post image files, each with its path as its id."""
-    from memetag.stream import client
+    from memetag.stream.tools import client
 
     files, failed = _files(paths), 0
     with progress("Posting", len(files)) as advance:
@@ -148,7 +148,7 @@ def tail(
     settings: KafkaSettings,
 ) -> None:
     """Print verdicts, from the oldest on, until interrupted."""
-    from memetag.stream import client
+    from memetag.stream.tools import client
 
     topic = settings.flagged_topic if flagged else settings.verdicts_topic
 
@@ -173,8 +173,8 @@ class Kind(StrEnum):
 
 def schema(kind: Kind) -> None:
     """Print the JSON Schema of a post, a verdict or feedback."""
-    from memetag.models.feedback import Feedback
-    from memetag.stream.wire import JsonPost
+    from memetag.models.bank.feedback import Feedback
+    from memetag.stream.wire.parser import JsonPost
 
     model = JsonPost if kind is Kind.post else Verdict if kind is Kind.verdict else Feedback
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
@@ -192,7 +192,7 @@ def list_dead_letters(
     settings: KafkaSettings,
 ) -> None:
     """Print each dead letter's time, cause, place in the posts topic and id."""
-    from memetag.stream import dead_letters
+    from memetag.stream.tools import dead_letters
 
     async def show() -> None:
         selection = dead_letters.Selection(codes=code or (), ids=id or (), since=_utc(since))
@@ -220,7 +220,7 @@ def replay_dead_letters(
     *, code: CodeFlag = None, id: IdFlag = None, since: SinceFlag = None, settings: KafkaSettings
 ) -> None:
     """Have the workers judge dead-lettered posts again. The letters stay where they are."""
-    from memetag.stream import dead_letters
+    from memetag.stream.tools import dead_letters
 
     replayed = failed = 0
     with progress("Replaying", None) as advance:

@@ -6,8 +6,8 @@ import typer
 
 from memetag.cli.options import with_settings
 from memetag.cli.output import stderr
+from memetag.stream.kafka.topics import LayoutSettings, differences, plan
 from memetag.stream.settings import KafkaSettings
-from memetag.stream.topics import LayoutSettings, differences, plan
 
 topics = typer.Typer()
 
@@ -16,7 +16,8 @@ topics = typer.Typer()
 @with_settings
 def create(layout: LayoutSettings, settings: KafkaSettings) -> None:
     """Make the topics that are missing. One that exists is left alone, and its differences told."""
-    from memetag.stream import kafka, logs
+    from memetag.stream import logs
+    from memetag.stream.kafka import clients as kafka
 
     logs.quieten()
     with kafka.explained(settings):

@@ -13,7 +13,7 @@ from memetag.models.settings import ModelSettings
 from memetag.trainer.settings import TrainSettings
 
 if TYPE_CHECKING:
-    from memetag.trainer.impact import Impact
+    from memetag.trainer.evaluate.impact import Impact
 
 Data = Annotated[
     list[Path],
@@ -71,7 +71,7 @@ def train(
     images: Images = None,
 ) -> None:
     """Train a bundle on labelled data."""
-    from memetag.models.bundle import Bundle
+    from memetag.models.bundles.bundle import Bundle
     from memetag.trainer import train as trainer
 
     kept = Bundle.open(base) if base else None
@@ -109,7 +109,7 @@ def evaluate(
 ) -> None:
     """Measure a bundle on labelled data."""
     from memetag.models.pipeline import Pipeline
-    from memetag.trainer import evaluation, report
+    from memetag.trainer.evaluate import evaluation, report
 
     examples = evaluation.rows_of(data, split.value, images or [])
     pipeline = Pipeline.load(settings)

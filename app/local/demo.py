@@ -13,7 +13,8 @@ from memetag.models.policy import Policy
 from memetag.models.post import Envelope, Source
 from memetag.models.settings import ModelSettings
 from memetag.models.verdict import Judge, Verdict
-from memetag.stream import client, kafka
+from memetag.stream.kafka import clients as kafka
+from memetag.stream.tools import client
 
 # For a file that cannot be read or is too large to post, which no worker ever sees.
 _UNPOSTED = Judge(model="none", policy=Policy(review={}, block={}))

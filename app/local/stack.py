@@ -16,7 +16,7 @@ from memetag.local.process import Process
 from memetag.local.servers import Kafka, Redis
 from memetag.models.errors import SetupError
 from memetag.models.settings import ENV_PREFIX
-from memetag.stream import kafka
+from memetag.stream.kafka import clients as kafka
 from memetag.stream.settings import KafkaSettings, TopicSettings
 
 log = logging.getLogger(__name__)

@@ -13,8 +13,8 @@ import yaml
 from kafka_rig import Rig, until
 
 from memetag.local.process import LOOPBACK, Process, claim_port, listening
-from memetag.models.bundle import GATE, MEMETAG, Bundle
-from memetag.models.registry import Registry
+from memetag.models.bundles.bundle import GATE, MEMETAG, Bundle
+from memetag.models.bundles.registry import Registry
 
 GRAFANAS_VARIABLES = {"$__rate_interval": "5m", "$worker": ".*"}
 

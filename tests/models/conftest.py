@@ -1,9 +1,9 @@
 import pytest
 
-from memetag.models.encoder import Encoder
-from memetag.models.ocr import Ocr
-from memetag.models.ocr_networks import OcrNetworks
-from memetag.models.runtime import Runtime
+from memetag.models.encoders.clip import Encoder
+from memetag.models.ocr.networks import OcrNetworks
+from memetag.models.ocr.reader import Ocr
+from memetag.models.runtime.device import Runtime
 from memetag.models.settings import RuntimeSettings
 
 

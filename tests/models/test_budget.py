@@ -12,15 +12,15 @@ import pytest
 from pictures import CAPTION, LINES, animation, card, encode, scene, write_on
 from PIL import Image, ImageFile
 
-from memetag.models import decoding, extraction, pipeline
+from memetag.models import extraction, pipeline
 from memetag.models.budget import Budget, Heavy
-from memetag.models.decoding import pictures
 from memetag.models.errors import BadPost
-from memetag.models.job import Job
-from memetag.models.ocr import Ocr
+from memetag.models.images import decoding
+from memetag.models.images.decoding import pictures
+from memetag.models.job import Job, Stopwatch
+from memetag.models.ocr.reader import Ocr
 from memetag.models.post import Content
 from memetag.models.settings import ModelSettings
-from memetag.models.stopwatch import Stopwatch
 
 LONG_TEXT = " ".join(f"word{n}" for n in range(2000))
 

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 import pytest
 
 from memetag.models.assessment import Assessment
-from memetag.models.bank_entry import Match
+from memetag.models.bank.entry import Match
 from memetag.models.errors import BadPost
 from memetag.models.policy import Policy
 from memetag.models.post import Content, Envelope, Source

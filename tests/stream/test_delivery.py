@@ -11,7 +11,7 @@ from confluent_kafka.admin import NewPartitions
 from kafka_rig import Rig, ended, json_post, until
 
 from memetag.models.errors import SetupError
-from memetag.stream import kafka
+from memetag.stream.kafka import clients as kafka
 from memetag.stream.settings import WorkerSettings
 
 

@@ -13,7 +13,7 @@ from kafka_rig import Rig, WebServer, json_post, until
 from memetag.models.job import Job
 from memetag.models.post import Content
 from memetag.samples import draw_meme
-from memetag.stream.model_process import ModelProcess
+from memetag.stream.inference.model_process import ModelProcess
 from memetag.stream.settings import WorkerSettings
 
 TRACE_ID = "4bf92f3577b34da6a3ce929d0e0e4736"

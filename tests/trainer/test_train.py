@@ -11,14 +11,15 @@ from typer.testing import CliRunner
 import memetag
 from memetag.cli.main import application
 from memetag.cli.output import progress
-from memetag.models.bundle import GATE, HATE_SPEECH, MEMETAG, Bundle
+from memetag.models.bundles.bundle import GATE, HATE_SPEECH, MEMETAG, Bundle
 from memetag.models.errors import DataError
 from memetag.models.job import Job
 from memetag.models.pipeline import Pipeline
 from memetag.models.post import Content
 from memetag.models.settings import CacheSettings, ModelSettings
 from memetag.samples import draw_meme
-from memetag.trainer import fit_text, store
+from memetag.trainer.data import store
+from memetag.trainer.fit import text as fit_text
 from memetag.trainer.settings import TrainSettings
 from memetag.trainer.train import train
 

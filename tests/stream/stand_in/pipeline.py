@@ -15,12 +15,12 @@ from types import SimpleNamespace
 
 from memetag.models.assessment import Assessment, Pdq
 from memetag.models.budget import Heavy
-from memetag.models.bundle import GATE
+from memetag.models.bundles.bundle import GATE
+from memetag.models.bundles.registry import chosen_bundle
 from memetag.models.errors import BadPost
 from memetag.models.features import Features, Frame
 from memetag.models.job import Outcome
 from memetag.models.policy import Policy
-from memetag.models.registry import chosen_bundle
 from memetag.models.verdict import Judge
 
 _kept = []

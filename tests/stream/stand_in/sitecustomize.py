@@ -8,7 +8,7 @@ import memetag.models
 memetag.models.__path__.insert(0, str(Path(__file__).parent))
 
 if os.environ.get("STAND_IN_COMMITS_EARLY"):
-    from memetag.stream.ledger import Ledger
+    from memetag.stream.kafka.ledger import Ledger
 
     highest = {}
 

@@ -1,0 +1,1 @@
+"""Moderators' decisions, and the posts that each covers. It imports no other room."""

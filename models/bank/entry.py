@@ -1,0 +1,145 @@
+"""A moderator's decision as the bank stores it, and as a verdict names it."""
+
+import hashlib
+import re
+from datetime import UTC, datetime
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    AwareDatetime,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
+
+from memetag.models.assessment import Pdq
+from memetag.models.errors import DataError, first_problem
+from memetag.models.post import Timestamp
+
+Ruling = Literal["allow", "block"]
+Hex256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+# Meta's bounds. A looser distance or a plainer picture starts to match unrelated images.
+MAX_DISTANCE, MIN_QUALITY = 31, 50
+PDQ_KEY = "pdq:"
+KEY = re.compile(PDQ_KEY + "[0-9a-f]{64}|[0-9a-f]{64}(?:-[0-9a-f]{64})?")
+
+_FIRST, _LAST = datetime(1970, 1, 1, tzinfo=UTC), datetime(9000, 1, 1, tzinfo=UTC)
+
+
+def in_utc(moment: datetime) -> datetime:
+    """A decision's time. Near the calendar's ends, changing its zone would overflow."""
+    aware = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+    if not _FIRST <= aware <= _LAST:
+        raise ValueError("the year is out of range")
+    return aware.astimezone(UTC)
+
+
+DecidedAt = Annotated[AwareDatetime, AfterValidator(in_utc)]
+
+
+def entry_key(sha256: str, overlay_text: str | None) -> str:
+    """The name of a decision on an image, or on the image with these words in any spacing."""
+    if not overlay_text:
+        return sha256
+    return f"{sha256}-{hashlib.sha256(' '.join(overlay_text.split()).encode()).hexdigest()}"
+
+
+def image_of(key: str) -> str:
+    """The key without its caption."""
+    return key.partition("-")[0]
+
+
+class Entry(BaseModel):
+    """It outlives releases in a compacted topic: add optional fields, and change none.
+
+    An entry with `overlay_text` is version 2, so that a worker which knows only version 1 skips it
+    and does not take it for a decision on the bare picture.
+    """
+
+    model_config = ConfigDict(frozen=True)
+
+    version: Literal[1, 2] = 1
+    sha256: Hex256 | None = None  # absent for a hash from an imported list
+    decision: Ruling
+    decided_at: DecidedAt
+    moderator: str | None = None
+    labels: dict[str, str] = Field(default_factory=dict)
+    pdq: Hex256 | None = None  # only of a block, and only if its quality is enough to match
+    text: str | None = Field(default=None, repr=False)  # None is unknown, and "" is no words
+    overlay_text: str | None = Field(default=None, repr=False)  # in place of `text`
+
+    @model_validator(mode="after")
+    def _names_an_image(self) -> Self:
+        if not self.sha256 and not (self.pdq and self.decision == "block"):
+            raise ValueError("an entry needs a sha256 or, for a block, a pdq")
+        if (self.version == 2) != bool(self.overlay_text) or (
+            self.version == 2 and not self.sha256
+        ):
+            raise ValueError("version 2 is for an entry with a sha256 and an overlay_text")
+        return self
+
+    @property
+    def key(self) -> str:
+        """The entry's name, and its key in the topic."""
+        return entry_key(self.sha256, self.overlay_text) if self.sha256 else f"{PDQ_KEY}{self.pdq}"
+
+    @property
+    def words(self) -> str | None:
+        return self.overlay_text or self.text
+
+    def completed(self, pdq: Pdq | None, text: str | None) -> Self:
+        """A block with what it lacks of the hash and the words that were found in its image."""
+        found = pdq.hash if pdq and pdq.quality >= MIN_QUALITY else None
+        known = {"pdq": self.pdq or found, "text": text if self.words is None else self.text}
+        return self.model_copy(update=known)
+
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json(exclude_none=True).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        try:
+            return cls.model_validate_json(data)
+        except ValidationError as error:
+            raise DataError(
+                f"The bank entry is damaged or from a later memetag ({first_problem(error)})."
+            ) from None
+
+
+class Removal(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    removed: str
+    decided_at: DecidedAt
+
+    @property
+    def key(self) -> str:
+        return self.removed
+
+    def to_bytes(self) -> bytes:
+        return self.model_dump_json().encode()
+
+
+class Match(BaseModel):
+    """The bank's entry that covers a post. It never holds the entry's text."""
+
+    model_config = ConfigDict(frozen=True)
+
+    entry: str = Field(
+        description="The sha256 that was decided on, SHA256-HASH for one overlay_text on it, or "
+        "pdq:HASH from a list."
+    )
+    kind: Literal["exact", "copy", "near"] = Field(
+        description="The same bytes; a near hash and the same words; or a near hash alone."
+    )
+    decision: Literal["allow", "review", "block"] = Field(
+        description="What the bank makes of this post."
+    )
+    distance: int | None = Field(description="Between the PDQ hashes; null for the same bytes.")
+    moderator: str | None
+    decided_at: Timestamp
+    labels: dict[str, str]

@@ -1,0 +1,1 @@
+"""Trained models on disk: manifest, bundle and registry. It imports no other room."""

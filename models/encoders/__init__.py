@@ -1,0 +1,1 @@
+"""Pictures and words as vectors. It may import `images` and `runtime`."""

@@ -1,0 +1,1 @@
+"""Files and their pictures: decoding within limits, and PDQ. It may import `runtime`."""

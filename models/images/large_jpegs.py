@@ -1,0 +1,35 @@
+"""Large JPEGs, decoded and shrunk on the card in batches across posts."""
+
+import logging
+from functools import cache
+
+import torch
+from torch.nn import functional
+from torchcodec.decoders import decode_jpeg  # type: ignore[attr-defined]
+
+from memetag.models.images.decoding import JpegDecoder, Picture
+from memetag.models.runtime.gpu.batched import WHOLE_CARD, Gatherer
+
+log = logging.getLogger(__name__)
+
+_BATCH = 8
+
+
+@cache
+def decoder_on(device: str) -> JpegDecoder:
+    def decode(jpegs: list[tuple[bytes, int]]) -> list[Picture | None]:
+        try:
+            with WHOLE_CARD:
+                planes = decode_jpeg([data for data, _ in jpegs], device=device)
+            return [_shrunk(x, factor) for x, (_, factor) in zip(planes, jpegs, strict=True)]
+        except RuntimeError as error:  # a damaged file, or no memory: Pillow has the last word
+            log.info("Decoding %d JPEGs on the CPU instead: %s", len(jpegs), error)
+            return [None] * len(jpegs)
+
+    gatherer = Gatherer(decode, lambda _: None, _BATCH)
+    return lambda data, factor: gatherer([(data, factor)])[0]
+
+
+def _shrunk(planes: torch.Tensor, factor: int) -> Picture:
+    small = functional.avg_pool2d(planes.float(), factor, ceil_mode=True)
+    return small.round().byte().permute(1, 2, 0).contiguous().cpu().numpy()

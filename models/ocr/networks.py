@@ -1,0 +1,93 @@
+"""RapidOCR's PP-OCR networks, wrapped to take RGB bytes and to return only what is needed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from importlib.metadata import distribution
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from memetag.models.runtime.device import Runtime, fingerprint
+from memetag.models.runtime.gpu.batched import BatchedNetwork
+from memetag.models.runtime.network import Array, CpuNetwork, Network
+
+_FILES = {
+    "detector": "PP-OCRv6_det_small.onnx",
+    "recogniser": "PP-OCRv6_rec_small.onnx",
+    "classifier": "ch_ppocr_mobile_v2.0_cls_mobile.onnx",
+}
+_CONVERSION = 4  # raise it when ocr_conversion.py changes
+_SURE_LOGIT = 19  # from here, the rare symbols have under 1% of the chance in 999 steps of 1,000
+_GPU_STEP = 128  # pixels
+_GPU_BATCH = {"detector": 32, "recogniser": 64, "classifier": 256}
+
+
+@dataclass(frozen=True, kw_only=True)
+class OcrNetworks:
+    detector: Network  # (height, width, 3) -> (1, height, width): the chance of text
+    recogniser: (
+        Network  # (32 or 48, width, 3) -> (width / 8, 2): the likeliest symbol and its chance
+    )
+    classifier: Network  # (48, 192, 3) -> (2,): the chances of upright and upside down
+    symbols: list[str]  # the first is CTC's blank
+    width_step: int  # lines are padded to a multiple of it, so that a GPU finds equal shapes
+    fingerprint: str
+
+    @classmethod
+    @lru_cache(maxsize=1)
+    def load(cls, runtime: Runtime) -> Self:
+        name = fingerprint(distribution("rapidocr").version, _FILES, _CONVERSION)
+        folder = runtime.converted(f"ocr-{name}", _convert)
+        characters = (folder / "characters.txt").read_text(encoding="utf-8").split("\n")
+        return cls(
+            **{role: _network(folder, role, runtime) for role in _FILES},
+            symbols=["", *characters, " "],
+            width_step=_GPU_STEP if runtime.batched else 8,
+            fingerprint=fingerprint(name, runtime.device, runtime.batched),
+        )
+
+
+def _network(folder: Path, role: str, runtime: Runtime) -> Network:
+    if not runtime.batched:
+        fast = CpuNetwork(folder / f"{role}-cpu.onnx")
+        return _ascii_first(fast, folder) if role == "recogniser" else fast
+    from memetag.models.runtime.gpu.onnx_in_torch import TorchGraph
+
+    graph = TorchGraph(folder / f"{role}.onnx", runtime.device)
+    network = BatchedNetwork(graph, runtime.device, _GPU_BATCH[role])
+    return _in_few_shapes(network) if role == "detector" else network
+
+
+def _ascii_first(body: Network, folder: Path) -> Network:
+    """Weighing all 18,710 symbols is a seventh of the cost, and most steps are plainly ASCII."""
+    common, every = (CpuNetwork(folder / f"symbols-{name}.onnx") for name in ("ascii", "all"))
+
+    def steps(states: Array) -> Array:
+        [found] = common([states])
+        if (unsure := found[:, 2] < _SURE_LOGIT).any():
+            [found[unsure]] = every([states[unsure]])
+        return found[:, :2]
+
+    return lambda inputs: [steps(states) for states in body(inputs)]
+
+
+def _in_few_shapes(detector: Network) -> Network:
+    """Only pictures of one shape can share a batch."""
+
+    def detect(inputs: Sequence[Array]) -> list[Array]:
+        pads = ([(0, -side % _GPU_STEP) for side in x.shape[:2]] + [(0, 0)] for x in inputs)
+        chances = detector([np.pad(x, pad) for x, pad in zip(inputs, pads, strict=True)])
+        return [y[:, : x.shape[0], : x.shape[1]] for x, y in zip(inputs, chances, strict=True)]
+
+    return detect
+
+
+def _convert(folder: Path) -> None:
+    from memetag.models.ocr.conversion import convert
+
+    for role, file in _FILES.items():
+        convert(
+            role, Path(str(distribution("rapidocr").locate_file(f"rapidocr/models/{file}"))), folder
+        )

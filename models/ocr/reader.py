@@ -1,0 +1,191 @@
+"""The words in a picture, in the order that a viewer reads them."""
+
+from collections.abc import Callable
+from functools import partial
+from statistics import fmean
+
+import numpy as np
+
+from memetag.models.budget import Budget
+from memetag.models.images.decoding import Picture
+from memetag.models.job import Stopwatch
+from memetag.models.ocr.detection import Box, find_lines
+from memetag.models.ocr.last_frame import LastFrame, is_new
+from memetag.models.ocr.lines import (
+    HEIGHT,
+    Line,
+    cutting_seconds,
+    low_strip,
+    padded,
+    pieces,
+    strip,
+    width,
+)
+from memetag.models.ocr.networks import OcrNetworks
+from memetag.models.runtime.device import fingerprint
+from memetag.models.runtime.network import Array
+
+_READING = 3  # raise it when any step from a post's bytes to its text changes what is read
+
+_CLASSIFIER_WIDTH = 192
+_SECONDS_FOR_EACH_LINE = 1e-3  # in the recogniser however short it is, or in the classifier
+_SECONDS_FOR_EACH_PIXEL = 0.45e-6  # of a full strip
+_LOW_STRIP_COST = 0.7  # against a full one
+_SHARE_FOR_LINES = 0.65  # of what is left of the budget; the rest is for encoding their words
+_LEGIBLE = 0.5  # PP-OCR's own bound on a line's mean confidence
+_TINY = 16  # a line's height in the picture
+_SURE = 0.9
+_SURELY_UPRIGHT = 0.97  # read upside down, a line can still reach 0.9
+
+_Afford = Callable[[float], bool]  # spends these seconds, if the budget has them
+
+
+class Ocr:
+    def __init__(self, networks: OcrNetworks) -> None:
+        self._networks = networks
+        self.fingerprint = fingerprint(networks.fingerprint, _READING)
+
+    def read(self, picture: Picture, budget: Budget, last: LastFrame, watch: Stopwatch) -> str:
+        """One line of text for each line in the picture. What is left out is noted in `budget`."""
+        with watch.stage("detect"):
+            rows, lines = last.changes(picture)
+            found = find_lines(self._networks.detector, picture, rows, budget)
+            boxes = [box for box in found if is_new(box, rows, lines)]
+        if boxes:
+            with watch.stage("recognise"):
+                known = {box: last.reading_of(box, picture, budget) for box in boxes}
+                keep = (1 - _SHARE_FOR_LINES) * max(0, budget.left)
+                afford = partial(budget.afford, name="lines", keep=keep)
+                new = sorted((box for box in boxes if not known[box]), key=lambda b: -b.height)
+                fresh = list(self._recognise(picture, new, afford).values())
+                lines += filter(None, known.values())
+                lines += self._right_way_up(picture, fresh, afford)
+        last.remember(picture, lines)
+        if _has_unreadable_text(lines, picture):
+            budget.unexamined.add("unreadable_text")
+        text = _in_reading_order([line for line in lines if _is_text(line)])
+        return text if sum(c.isalnum() for c in text) >= 2 else ""
+
+    def _recognise(self, picture: Picture, boxes: list[Box], afford: _Afford) -> dict[Box, Line]:
+        """From low strips, and from full ones where the letters are tiny or come out unsure.
+
+        Lines that the budget does not cover are left out, from the end of `boxes`.
+        """
+        large = [box for box in boxes if box.height >= _TINY]
+        lines = self._read(picture, large, afford, low=True)
+        sure = {box for box, x in lines.items() if x.confidence > _SURE or _is_a_mark(x)}
+        lines |= self._read(picture, [box for box in boxes if box not in sure], afford, low=False)
+        return {box: lines[box] for box in boxes if box in lines}
+
+    def _read(
+        self, picture: Picture, boxes: list[Box], afford: _Afford, *, low: bool
+    ) -> dict[Box, Line]:
+        as_strip, share = (low_strip, _LOW_STRIP_COST) if low else (strip, 1)
+        boxes = [
+            box for box in boxes if afford(cutting_seconds(box) + share * _reading_seconds(box))
+        ]
+        cut = [pieces(as_strip(picture, box), self._networks.width_step) for box in boxes]
+        steps = iter(self._networks.recogniser([piece for line in cut for piece in line]))
+        return {
+            box: self._line(box, [next(steps) for _ in line])
+            for box, line in zip(boxes, cut, strict=True)
+        }
+
+    def _line(self, box: Box, outputs: list[Array]) -> Line:
+        words, chances = [], []
+        for symbol, chance in (steps.T for steps in outputs):
+            kept = (symbol != 0) & (np.diff(symbol, prepend=0) != 0)  # CTC: no blanks or repeats
+            words += "".join(self._networks.symbols[int(i)] for i in symbol[kept]).split()
+            chances += chance[kept].tolist()
+        return Line(box=box, text=" ".join(words), confidence=fmean(chances) if words else 0.0)
+
+    def _right_way_up(self, picture: Picture, lines: list[Line], afford: _Afford) -> list[Line]:
+        """Read the lines that may be upside down again, turned over, and keep the surer reading."""
+        doubtful = [
+            line
+            for line in lines
+            if line.confidence < _SURELY_UPRIGHT
+            and afford(cutting_seconds(line.box) + _SECONDS_FOR_EACH_LINE)
+        ]
+        chances = self._networks.classifier(
+            [
+                padded(strip(picture, line.box)[:, :_CLASSIFIER_WIDTH], _CLASSIFIER_WIDTH)
+                for line in doubtful
+            ]
+        )
+        suspects = [line for line, (_, over) in zip(doubtful, chances, strict=True) if over > 0.5]
+        turned = self._turned(picture, suspects, afford, by=0.02)
+        # Capitals can read well either way ("NOW" and "MON"), and then follow their neighbours.
+        if any(len(line.text) > 5 and line.confidence > 0.95 for line in turned.values()):
+            turned |= self._turned(
+                picture, [x for x in lines if x not in turned], afford, by=-0.005
+            )
+        return [turned.get(line, line) for line in lines]
+
+    def _turned(
+        self, picture: Picture, lines: list[Line], afford: _Afford, *, by: float
+    ) -> dict[Line, Line]:
+        before = {line.box.turned_over(): line for line in lines}
+        return {
+            before[box]: new
+            for box, new in self._recognise(picture, list(before), afford).items()
+            if len(new.text) > 2 and new.confidence > max(0.85, before[box].confidence + by)
+        }
+
+
+def _reading_seconds(box: Box) -> float:
+    return _SECONDS_FOR_EACH_LINE + HEIGHT * width(box) * _SECONDS_FOR_EACH_PIXEL
+
+
+def _is_a_mark(line: Line) -> bool:
+    """Too short to be worth a second reading: most are textures."""
+    return len(line.text) < 4 and line.box.length < 2 * line.box.height
+
+
+def _is_text(line: Line) -> bool:
+    """Edges and textures are often read as one mark, or as a Chinese stroke."""
+    lone_mark = len(line.text) == 1 and not (line.text.isascii() and line.text.isalnum())
+    return line.confidence >= _LEGIBLE and not lone_mark
+
+
+def _has_unreadable_text(lines: list[Line], picture: Picture) -> bool:
+    """Whether a caption, or most of what is clearly text and large enough, came out as noise."""
+    clear = [
+        line
+        for line in lines
+        if line.box.score >= 0.8
+        and line.box.height >= 20
+        and line.box.length >= 4 * line.box.height
+    ]
+    # Even wide letters come at more than one for each line height.
+    unread = [
+        line
+        for line in clear
+        if line.confidence < 0.7 or len(line.text) < 0.6 * line.box.length / line.box.height
+    ]
+    # A caption spans its picture; a shop's sign in the background does not.
+    span, tallest = picture.shape[1] / 2, max((line.box.height for line in clear), default=0)
+    if any(line.box.length > span and line.box.height > tallest / 2 for line in unread):
+        return True
+    return sum(line.box.length for line in unread) > span and _area(unread) > _area(lines) / 2
+
+
+def _area(lines: list[Line]) -> float:
+    return sum(line.box.length * line.box.height for line in lines)
+
+
+def _in_reading_order(lines: list[Line]) -> str:
+    """Top to bottom and left to right, as seen with the bulk of the text upright."""
+    bulk = np.array([len(line.text) * np.exp(1j * line.box.angle) for line in lines]).sum()
+    upright = np.exp(-1j * np.angle(bulk))
+    placed = [(complex(line.box.x, line.box.y) * upright, line) for line in lines]
+    rows: list[list[tuple[complex, Line]]] = []
+    for place, line in sorted(placed, key=lambda pair: pair[0].imag):
+        if rows and place.imag - rows[-1][0][0].imag < line.box.height / 3:
+            rows[-1].append((place, line))
+        else:
+            rows.append([(place, line)])
+    return "\n".join(
+        " ".join(line.text for _, line in sorted(row, key=lambda pair: pair[0].real))
+        for row in rows
+    )

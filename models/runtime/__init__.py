@@ -1,0 +1,1 @@
+"""Running a network: on a CPU, in 8 bits, or in `gpu`. It imports no other room."""

@@ -1,0 +1,1 @@
+"""Networks in torch, in batches across posts. It may import `runtime.network`."""

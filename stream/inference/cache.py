@@ -1,0 +1,159 @@
+"""Features and scores in Redis. When Redis fails, everything is a miss and verdicts go on."""
+
+import asyncio
+import logging
+import time
+import zlib
+from collections.abc import Awaitable, Callable, Sequence
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from redis.asyncio import Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.exceptions import RedisError
+
+from memetag.models.assessment import Assessment
+from memetag.models.errors import SetupError
+from memetag.models.features import Features
+from memetag.models.job import Outcome
+from memetag.stream import metrics
+from memetag.stream.inference.batching import Batcher
+from memetag.stream.inference.model_server import Loaded
+from memetag.stream.settings import RedisSettings
+
+TIMEOUT_SECONDS = 1.0
+REST_SECONDS = 5.0  # after a failure, so that a dead Redis costs one timeout and not one a post
+_BATCH = 256
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+def connect(settings: RedisSettings) -> Redis:
+    """Checks the URL; connects to nothing yet."""
+    try:
+        # One retry, on a new connection: an idle one may have been closed by the other side.
+        redis: Redis = Redis.from_url(
+            settings.redis_url.get_secret_value(), retry=Retry(NoBackoff(), 1), protocol=2
+        )
+        redis.connection_pool.make_connection()  # type: ignore[no-untyped-call]
+    except (ValueError, TypeError, RedisError):
+        raise SetupError(
+            "--redis-url (or MEMETAG_REDIS_URL): give redis://[USER:PASSWORD@]HOST:PORT[/DB] or "
+            "rediss://..., with the password percent-encoded."
+        ) from None
+    return redis
+
+
+async def forget(redis: Redis, sha256: str) -> int:
+    """Delete an image's entries, for every bundle and `overlay_text`. Gives their number."""
+    pattern = f"memetag:*:*:{sha256}*"
+    try:
+        names = {name async for name in redis.scan_iter(pattern, count=10_000)}
+        return await redis.delete(*names) if names else 0
+    except (RedisError, OSError) as error:
+        raise SetupError(f"Redis failed ({error}): check --redis-url.") from error
+
+
+class Cache:
+    """A name holds a fingerprint of all that produced its value, so bundles never mix."""
+
+    def __init__(self, redis: Redis, ttl: int) -> None:
+        self._redis = redis
+        self._ttl = ttl
+        self._reads: Batcher[tuple[str, Loaded], Assessment | Features | None] = Batcher(_BATCH)
+        self._writes: Batcher[tuple[str, Outcome, Loaded], None] = Batcher(_BATCH)
+        self._resting_until: float | None = None
+
+    async def run(self) -> None:
+        await self._call(self._redis.ping)  # so that a wrong address is reported at once
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._reads.serve(self._read))
+            tasks.create_task(self._writes.serve(self._write))
+
+    async def scores(self, keys: Sequence[str], bundle: Loaded) -> dict[str, Assessment]:
+        names = {key: _scores(key, bundle) for key in keys}
+        stored = await self._fetch(list(names.values()))
+        return {k: found for k, name in names.items() if (found := _open(name, stored, _parse))}
+
+    async def get(self, key: str, bundle: Loaded) -> Assessment | Features | None:
+        """The most that is known of a content."""
+        return await self._reads.ask((key, bundle))
+
+    async def put(self, key: str, outcome: Outcome, bundle: Loaded) -> None:
+        await self._writes.ask((key, outcome, bundle))
+
+    async def _read(self, asked: list[tuple[str, Loaded]]) -> list[Assessment | Features | None]:
+        names = [(_scores(*each), _features(*each)) for each in asked]
+        stored = await self._fetch([name for pair in names for name in pair])
+        return [
+            _open(scores, stored, _parse) or _open(features, stored, Features.from_bytes)
+            for scores, features in names
+        ]
+
+    async def _fetch(self, names: list[str]) -> dict[str, bytes | None]:
+        values = await self._call(lambda: self._redis.mget(names))
+        return dict(zip(names, values, strict=True)) if values else {}
+
+    async def _write(self, entries: list[tuple[str, Outcome, Loaded]]) -> list[None]:
+        pipeline = self._redis.pipeline(transaction=False)
+        for key, outcome, bundle in entries:
+            values = {_scores(key, bundle): outcome.assessment.model_dump_json().encode()}
+            if outcome.encoded:
+                values[_features(key, bundle)] = outcome.features.to_bytes()
+            for name, value in values.items():
+                pipeline.set(name, _checksum(name, value) + value, ex=self._ttl)
+        await self._call(pipeline.execute)
+        return [None] * len(entries)
+
+    async def _call(self, command: Callable[[], Awaitable[Any]]) -> Any:
+        """The reply, or None if Redis fails or has lately failed."""
+        if self._resting_until and time.monotonic() < self._resting_until:
+            return None
+        try:
+            with metrics.STAGE.labels("cache").time():
+                async with asyncio.timeout(TIMEOUT_SECONDS):
+                    reply = await command()
+        except (RedisError, OSError) as error:
+            metrics.CACHE_ERRORS.labels("unavailable").inc()
+            if not self._resting_until:
+                # A pipeline's error quotes the command, and with it the words in a picture.
+                cause = str(error).rpartition("caused error: ")[2] or "no answer in time"
+                log.warning("Judging without the cache: check --redis-url. Redis: %s", cause)
+            self._resting_until = time.monotonic() + REST_SECONDS
+            return None
+        if self._resting_until and time.monotonic() >= self._resting_until:
+            log.info("Redis answers again")
+            self._resting_until = None
+        return reply
+
+
+def _scores(key: str, bundle: Loaded) -> str:
+    return f"memetag:scores:{bundle.scores_fingerprint}:{key}"
+
+
+def _features(key: str, bundle: Loaded) -> str:
+    return f"memetag:features:{bundle.features_fingerprint}:{key}"
+
+
+@lru_cache(maxsize=1024)  # what is going round is read again and again
+def _parse(value: bytes) -> Assessment:
+    return Assessment.model_validate_json(value)
+
+
+def _checksum(name: str, value: bytes) -> bytes:
+    """It covers the name, so a sound value under the wrong key is garbage too."""
+    return zlib.crc32(value, zlib.crc32(name.encode())).to_bytes(4)
+
+
+def _open(name: str, stored: dict[str, bytes | None], parse: Callable[[bytes], T]) -> T | None:
+    if (sealed := stored.get(name)) is None:
+        return None
+    try:
+        if sealed[:4] != _checksum(name, sealed[4:]):
+            raise ValueError("wrong checksum")
+        return parse(sealed[4:])
+    except ValueError:
+        metrics.CACHE_ERRORS.labels("garbage").inc()
+        return None

@@ -1,0 +1,48 @@
+"""A second opinion on live posts, which reaches the metrics and nothing else."""
+
+import asyncio
+from collections import Counter
+
+from memetag.models.job import Job, Outcome
+from memetag.models.post import Content
+from memetag.stream import metrics
+from memetag.stream.inference.inference import Inference
+from memetag.stream.inference.model_server import Loaded
+
+_STRICTNESS = {"skip": 0, "allow": 0, "review": 1, "block": 2}
+
+
+class Shadow:
+    def __init__(self, inference: Inference, tasks: asyncio.TaskGroup) -> None:
+        self._inference = inference
+        self._tasks = tasks
+        self._in_hand: Counter[str] = Counter()  # by shadow, since one that hangs never answers
+
+    def offer(self, content: Content, outcome: Outcome, bundle: Loaded) -> None:
+        """Returns at once. A shadow that falls behind skips images, and delays none.
+
+        It also skips those that it would have to decode again at a heavy post's cost.
+        """
+        if not (shadow := self._inference.shadow) or not outcome.assessment.text:
+            return  # every bundle skips a picture with no words
+        if self._in_hand[shadow.name] >= 2 * self._inference.capacity:
+            metrics.SHADOW.labels("skipped").inc()
+            return
+        self._in_hand[shadow.name] += 1
+        self._tasks.create_task(self._compare(shadow.name, content, outcome, bundle))
+
+    async def _compare(
+        self, offered_to: str, content: Content, outcome: Outcome, bundle: Loaded
+    ) -> None:
+        job = Job(content=content, features=outcome.features, lane="light")
+        answer = await self._inference.assess_in_shadow(job, bundle)
+        self._in_hand[offered_to] -= 1
+        if not answer or not isinstance(answer[1], Outcome):
+            metrics.SHADOW.labels("skipped").inc()
+            return
+        shadow, theirs = answer[0], answer[1].assessment
+        for name, score in theirs.scores.items():
+            metrics.SHADOW_SCORE.labels(name, shadow.name).observe(score)
+        ours = _STRICTNESS[bundle.judge.policy.decide(outcome.assessment)[0]]
+        gap = _STRICTNESS[shadow.judge.policy.decide(theirs)[0]] - ours
+        metrics.SHADOW.labels("stricter" if gap > 0 else "laxer" if gap else "agree").inc()

@@ -1,0 +1,1 @@
+"""Reading, writing and committing without losing a post. It may import `wire`."""

@@ -1,0 +1,133 @@
+"""All that a worker writes to Kafka. Each call returns once the broker has acknowledged it."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from aiokafka import AIOKafkaProducer, errors
+
+from memetag.models.errors import BadPost, SetupError
+from memetag.models.verdict import FLAGGED, Verdict
+from memetag.stream import logs, metrics
+from memetag.stream.bank.decisions import Change
+from memetag.stream.settings import TopicSettings
+from memetag.stream.wire.parser import MAX_ID_CHARS
+from memetag.stream.wire.records import Headers, Record, Trail
+
+TOO_LARGE = (errors.MessageSizeTooLargeError, errors.RecordListTooLargeError)
+
+log = logging.getLogger(__name__)
+
+
+class _Message(NamedTuple):
+    key: bytes | None
+    value: bytes | None
+    headers: Headers = ()
+
+
+class Outbox:
+    def __init__(self, producer: AIOKafkaProducer, topics: TopicSettings) -> None:
+        self._producer = producer
+        self._topics = topics
+        self._turn = asyncio.Semaphore(32)
+
+    async def publish(self, judged: Sequence[tuple[Verdict, Record]]) -> None:
+        started = time.monotonic()
+        everything, flagged = [], []
+        for verdict, record in judged:
+            message = _Message(verdict.id.encode(), _to_json(verdict), record.trace)
+            everything.append(message)
+            if verdict.decision in FLAGGED:
+                flagged.append(message)
+            if verdict.error:
+                await self._dead_letter(record, id=verdict.id, **dict(verdict.error))
+                log.warning(
+                    "Dead-lettered a post: %s", verdict.error.code, extra=logs.about(record)
+                )
+        # The verdicts go last, so whoever sees one can count on finding the rest.
+        await self._must_send(self._topics.flagged_topic, flagged)
+        await self._must_send(self._topics.verdicts_topic, everything)
+        metrics.count([verdict for verdict, _ in judged], time.monotonic() - started)
+        if log.isEnabledFor(logging.DEBUG):
+            for verdict, record in judged:
+                log.debug("Judged a post: %s", verdict.decision, extra=logs.about(record))
+
+    async def retry(self, record: Record, trail: Trail) -> bool:
+        """False if the record is too large for the retry topic."""
+        message = _Message(record.key, record.value, trail.headers(record.headers))
+        return not await self._send(self._topics.retries, [message])
+
+    async def refuse(self, feedback: Record, problem: BadPost) -> None:
+        await self._dead_letter(feedback, code=problem.code, message=problem.message)
+
+    async def bank(self, changes: Sequence[Change]) -> None:
+        messages = [_Message(change.key.encode(), change.to_bytes()) for change in changes]
+        await self._must_send(self._topics.bank_topic, messages)
+
+    async def _dead_letter(self, record: Record, **cause: str) -> None:
+        topic, trail = self._topics.dead_letters_topic, Trail.start(record).model_copy(update=cause)
+        if await self._send(
+            topic, [_Message(record.key, record.value, trail.headers(record.headers))]
+        ):
+            key = record.key if len(record.key or b"") <= MAX_ID_CHARS else None
+            pointer = trail.model_copy(update={"pointer": True})
+            await self._must_send(topic, [_Message(key, b"", pointer.headers(record.trace))])
+
+    async def _must_send(self, topic: str, messages: Sequence[_Message]) -> None:
+        if refused := await self._send(topic, messages):
+            size = max(len(message.value or b"") for message in refused)
+            raise SetupError(
+                f"{topic} refuses a record of {size} bytes: raise its max.message.bytes to "
+                "Kafka's default of 1 MB."
+            )
+
+    async def _send(self, topic: str, messages: Sequence[_Message]) -> list[_Message]:
+        """Gives back those too large. Tries for as long as a fault may pass: see `Monitor`."""
+        too_large = []
+        while messages:
+            again = []
+            for message, error in await self._try(topic, messages):
+                if isinstance(error, TOO_LARGE):
+                    too_large.append(message)
+                elif error.retriable or isinstance(error, errors.KafkaTimeoutError):
+                    again.append(message)
+                    log.warning(
+                        "Cannot write to %s, and will try again: %s",
+                        *(topic, error),
+                        extra={"seldom": True},
+                    )
+                else:
+                    raise error
+            if messages := again:
+                await asyncio.sleep(1)
+        return too_large
+
+    async def _try(
+        self, topic: str, messages: Sequence[_Message]
+    ) -> list[tuple[_Message, errors.KafkaError]]:
+        """Those that failed."""
+        sent, failed = [], []
+        # When a batch fills, aiokafka wakes every waiting sender to let a few of them in.
+        async with self._turn:
+            for message in messages:
+                key, value, headers = message
+                if key is None and value is None:
+                    value = b""  # aiokafka sends no record without either
+                try:
+                    future = await self._producer.send(topic, value, key, headers=list(headers))
+                except errors.KafkaError as error:
+                    failed.append((message, error))
+                else:
+                    sent.append((message, future))
+        for message, future in sent:
+            try:
+                await future
+            except errors.KafkaError as error:
+                failed.append((message, error))
+        return failed
+
+
+def _to_json(verdict: Verdict) -> bytes:
+    return verdict.__pydantic_serializer__.to_json(verdict)

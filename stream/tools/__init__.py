@@ -1,0 +1,1 @@
+"""What operators and platforms run beside the workers. It may import any room."""

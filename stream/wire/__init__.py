@@ -1,0 +1,1 @@
+"""From a record to a post: headers, formats, paths and links. It imports no other room."""

@@ -1,0 +1,1 @@
+"""Data sets as examples, their splits, and their stored features. It imports no other room."""

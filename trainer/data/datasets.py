@@ -1,0 +1,226 @@
+"""Data sets as they are distributed, and users' own, as examples."""
+
+import logging
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from memetag.models.errors import DataError
+from memetag.models.images.files import find_images
+from memetag.models.tables import is_workbook, suffix
+from memetag.trainer.data.examples import (
+    HARM_WORDS,
+    MEME_WORDS,
+    Example,
+    Split,
+    slug,
+    split_in,
+    split_named,
+    yes_or_no,
+)
+from memetag.trainer.data.feedback import is_feedback, with_feedback
+from memetag.trainer.data.tables import Row, is_labelled_workbook, is_table, read_table
+
+log = logging.getLogger(__name__)
+
+_IMAGE_FOLDERS = ("", "images", "img", "Images", "Labelled Images")
+_IMAGE_FILE = re.compile(r"\.(png|jpe?g|gif|webp|avif|heic|bmp|tiff?)$", re.IGNORECASE)
+_TASKS = ("target", "stance", "humour")
+_ABSENT = {"na", "n/a", "nan", "null"}
+_PRIDEMM = {
+    "target": ["undirected", "individual", "community", "organization"],
+    "stance": ["neutral", "support", "oppose"],
+    "humour": ["no", "yes"],
+}
+_PROBLEMS_SHOWN = 20
+
+
+def read_datasets(paths: Sequence[Path], images: Sequence[Path] = ()) -> list[Example]:
+    """Rows that cannot be used are reported and left out; a data set of mostly those is refused.
+
+    `images` are the folders in which to find the images that feedback names by their sha256.
+    """
+    examples = []
+    feedback: list[Path] = []
+    for path in paths:
+        tables = _tables(path)
+        decisions = list(filter(is_feedback, tables))
+        feedback += decisions
+        if tables and tables == decisions:
+            continue
+        if tables:
+            found = [row for table in tables if table not in decisions for row in _table(table)]
+        else:
+            found = list(_class_folders(path, path.resolve().name, None))
+        usable = [example for example in found if isinstance(example, Example)]
+        problems = [str(problem) for problem in found if isinstance(problem, DataError)]
+        if len(problems) > len(usable):
+            raise DataError(f"Most rows of {path} cannot be used, such as {problems[0]}.")
+        if not usable:
+            raise DataError(
+                f"{path} has no labelled rows: give a CSV or JSON Lines file, a folder of them, "
+                "or a folder with `harmful` and `harmless` folders of images."
+            )
+        report(problems)
+        examples += usable
+    # Hateful Memes lists some images in both of its dev files.
+    examples = list({repr((replace(e, where=""), e.text)): e for e in examples}.values())
+    if feedback:
+        examples, problems = with_feedback(examples, feedback, images)
+        report(problems)
+    return examples
+
+
+def report(problems: Sequence[str]) -> None:
+    for problem in problems[:_PROBLEMS_SHOWN]:
+        log.warning("Left out %s.", problem)
+    if len(problems) > _PROBLEMS_SHOWN:
+        log.warning("Left out %d more rows.", len(problems) - _PROBLEMS_SHOWN)
+
+
+def _tables(path: Path) -> list[Path]:
+    if not path.exists():
+        raise DataError(f"{path} does not exist: give a data set's folder or file.")
+    if path.is_dir():
+        tables = list(filter(is_table, _entries(path)))
+        # A workbook beside its own export would count twice.
+        exported = {Path(table.name.removesuffix(".gz")).stem for table in tables}
+        others = (file for file in _entries(path) if file.stem not in exported)
+        return tables + list(filter(is_labelled_workbook, others))
+    if not (is_table(path) or is_workbook(path) or suffix(path) == ".txt"):  # Excel's TSV is .txt
+        raise DataError(f"{path} is not a .csv, .tsv, .xlsx or .jsonl file: save it as one.")
+    return [path]
+
+
+def _entries(folder: Path) -> list[Path]:
+    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "~$")))
+
+
+def _class_folders(root: Path, source: str, split: Split | None) -> Iterator[Example | DataError]:
+    for folder in filter(Path.is_dir, _entries(root)):
+        name = slug(folder.name)
+        if name in HARM_WORDS or name in MEME_WORDS:
+            for image in find_images([folder]):
+                yield Example(
+                    source=source,
+                    where=str(image),
+                    split=split,
+                    image=image,
+                    harmful=HARM_WORDS.get(name),
+                    meme=MEME_WORDS.get(name),
+                )
+        elif split is None and split_in(name):
+            yield from _class_folders(folder, source, split_in(name))
+        else:
+            yield DataError(f"{folder}: unknown class; name it harmful, harmless, meme or not_meme")
+
+
+def _table(path: Path) -> Iterator[Example | DataError]:
+    rows = list(read_table(path))
+    good = [row for _, row in rows if isinstance(row, dict)]
+    if not any("image" in row for row in good) and (column := _image_column(path, good)):
+        for cells in good:
+            if column in cells:
+                cells["image"] = cells.pop(column)
+    pridemm = any(row.keys() >= {"image", "stance", "humour", "split"} for row in good)
+    if pridemm and not any(_locate(path.parent, row.get("image", "")) for row in good):
+        log.warning("%s has no images beside it: its text is used alone.", path)
+        for cells in good:
+            cells.pop("image", None)
+    if good and not any(row.keys() & {"harmful", "meme"} for row in good):
+        log.warning("%s has no `label` column, and is left out.", path)
+        return
+    with_images = any("image" in row for row in good)
+    for number, row in rows:
+        try:
+            if isinstance(row, DataError):
+                raise row
+            if with_images and "image" not in row:
+                raise DataError("no image is named")
+            yield _example(path, number, _decoded(row) if pridemm else row)
+        except DataError as problem:
+            yield DataError(f"{path}:{number}: {problem}")
+
+
+def _image_column(path: Path, rows: Sequence[Row]) -> str | None:
+    """The column that names the images, under a heading that is not a known one."""
+    counts = Counter(name for row in rows for name in row if _names_an_image(row[name]))
+    named = [name for name, count in counts.items() if count >= len(rows) / 2]
+    if "name" in named:  # PrideMM's column
+        return "name"
+    found = [n for n in named if any(_locate(path.parent, row.get(n, "")) for row in rows)]
+    if len(found) > 1:
+        columns = " and ".join(f"`{name}`" for name in found)
+        raise DataError(f"{path} names images in {columns}: rename the one that is meant `image`.")
+    if named and not found:
+        raise DataError(
+            f"{path} names images in `{named[0]}`, and none of them is beside it: "
+            "put them there or, to use the text alone, remove that column."
+        )
+    return found[0] if found else None
+
+
+def _names_an_image(cell: str) -> bool:
+    """A link is not a file, and a text data set may well keep one."""
+    return bool(_IMAGE_FILE.search(cell)) and "://" not in cell
+
+
+def _decoded(row: Row) -> Row:
+    """PrideMM numbers its classes."""
+    for task, classes in _PRIDEMM.items():
+        codes = {f"{i}{end}": name for i, name in enumerate(classes) for end in ("", ".0")}
+        if row.get(task) in codes:
+            row[task] = codes[row[task]]
+    return row
+
+
+def _example(path: Path, number: int, row: Row) -> Example:
+    image = None
+    if "image" in row and not (image := _locate(path.parent, row["image"])):
+        raise DataError(f"the image {row['image']!r} is missing")
+    if not image and "text" not in row:
+        raise DataError("no image and no text")
+    harm, _, target = row.get("harmful", "").partition(",")  # HarMeme's [harm level, target]
+    tasks = {name.removeprefix("label_"): slug(row[name]) for name in _task_columns(row)}
+    if target.strip() and slug(harm) in HARM_WORDS:
+        tasks["target"] = slug(target)
+    else:
+        harm = row.get("harmful", "")
+    example = Example(
+        source=row.get("source") or _source(path),
+        where=f"{path}:{number}",
+        split=split_named(row["split"]) if "split" in row else split_in(path.name),
+        image=image,
+        text=row.get("overlay_text" if image else "text"),
+        harmful=yes_or_no(harm, HARM_WORDS) if harm and slug(harm) not in _ABSENT else None,
+        meme=yes_or_no(row["meme"], MEME_WORDS) if "meme" in row else None,
+        tasks=tasks,
+        keywords=tuple(filter(None, map(str.strip, row.get("keywords", "").split(",")))),
+        group=row.get("group"),
+    )
+    if example.harmful is None and example.meme is None and not tasks:
+        raise DataError("no label")
+    return example
+
+
+def _task_columns(row: Row) -> Iterable[str]:
+    return (
+        name
+        for name, value in row.items()
+        if (name in _TASKS or name.startswith("label_"))
+        and name != "label_harmful"
+        and slug(value) not in _ABSENT
+    )
+
+
+def _source(path: Path) -> str:
+    """A file for one split belongs to its folder's data set."""
+    return path.resolve().parent.name if split_in(path.name) else slug(path.name.split(".")[0])
+
+
+def _locate(folder: Path, name: str) -> Path | None:
+    candidates = (folder / inner / name.replace("\\", "/") for inner in _IMAGE_FOLDERS)
+    return next(filter(os.path.isfile, candidates), None)

@@ -1,0 +1,178 @@
+"""Moderators' decisions as training data: the latest on each image and each of its captions."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from memetag.models.bank.entry import entry_key, image_of
+from memetag.models.bank.feedback import Feedback
+from memetag.models.bank.precedence import Rank, rank
+from memetag.models.errors import BadPost, DataError
+from memetag.models.images.files import find_images, read_image
+from memetag.trainer.data.examples import Example, slug
+from memetag.trainer.data.spool import Spool, Spooled
+from memetag.trainer.data.tables import is_json_lines, read_lines
+
+log = logging.getLogger(__name__)
+
+_SOURCE = "feedback"
+_SNIFFED = 30  # lines
+
+
+class _Decision(NamedTuple):
+    rank: Rank | None  # None if the row has no time
+    position: int  # among the rows of all the files
+    example: Example
+
+    def outranks(self, other: Self) -> bool:
+        """As in the bank. Without both times, the order of the rows decides."""
+        if self.rank and other.rank:
+            return self.rank > other.rank
+        return self.position > other.position
+
+
+def is_feedback(path: Path) -> bool:
+    """Told from a data set by its fields, since both are JSON Lines."""
+    if not is_json_lines(path):
+        return False
+    for _, line in zip(range(_SNIFFED), read_lines(path), strict=False):
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError):
+            continue  # its reader will report it
+        if isinstance(record, dict) and "decision" in record:
+            # Verdicts that nobody signed are the model's own decisions, such as a scan's output.
+            signed = record.get("moderator") or record.get("decided_at")
+            unsigned = "verdict_id" in record and not signed
+            names_image = bool(record.keys() & {"sha256", "image_base64"})
+            return names_image and not unsigned and "label" not in record
+    return False
+
+
+def with_feedback(
+    others: Sequence[Example], files: Sequence[Path], folders: Sequence[Path]
+) -> tuple[list[Example], list[str]]:
+    """The other examples, corrected and added to by the feedback; and the rows left out."""
+    latest, inline, problems = _latest(files)
+    images = set(map(image_of, latest))
+    examples, known, on_disk = [], set(), {}
+    for example in others:
+        sha256 = _sha256(example.image) if example.image else None
+        if sha256 and sha256 in images:
+            on_disk[sha256] = example.image
+            if ruling := latest.get(key := entry_key(sha256, example.text)):
+                # It keeps its split, so that a decision on a test image is not trained on.
+                kept = example.tasks if example.harmful == ruling.harmful else {}
+                example = replace(example, harmful=ruling.harmful, tasks={**kept, **ruling.tasks})
+                known.add(key)
+        examples.append(example)
+
+    beside = [folder for file in files if (folder := file.with_name("images")).is_dir()]
+    on_disk |= _find(images - on_disk.keys() - inline.keys(), [*folders, *beside])
+    gone = []
+    for key, example in latest.items():
+        if key in known:
+            continue
+        if (sha256 := image_of(key)) in inline:
+            examples.append(replace(example, inline=inline[sha256]))
+        elif sha256 in on_disk:
+            examples.append(replace(example, image=on_disk[sha256]))
+        else:
+            gone.append(f"{example.where}: the image {sha256} is gone")
+    found = len(images & (on_disk.keys() | inline.keys()))
+    if not found:
+        raise DataError(
+            f"None of the feedback's {len(images)} images is in it, or was found by its sha256: "
+            "give their folder as --images."
+        )
+    log.info("Images in the feedback: %d found, %d gone.", found, len(images) - found)
+    return examples, problems + gone
+
+
+def _latest(files: Sequence[Path]) -> tuple[dict[str, Example], dict[str, Spooled], list[str]]:
+    latest: dict[str, _Decision] = {}
+    inline: dict[str, Spooled] = {}
+    spool, positions = Spool(), count()
+    problems, now = [], datetime.now(UTC)
+    for file in files:
+        good, bad = 0, []
+        for where, record in _records(file):
+            if isinstance(record, BadPost):
+                bad.append(f"{where}: {record.message.rstrip('.')}")
+                continue
+            good += 1
+            if record.image and record.key not in inline:
+                inline[record.key] = spool.keep(record.image)
+            dated = record.decided_at and record.decided_at <= now  # or else a clock was wrong
+            ranked = rank(record.entry(now)) if dated else None
+            decision = _Decision(ranked, next(positions), _example(record, file, where))
+            key = entry_key(record.key, record.overlay_text)
+            if key not in latest or decision.outranks(latest[key]):
+                latest[key] = decision
+        if len(bad) > good:
+            raise DataError(f"Most rows of {file} cannot be used, such as {bad[0]}.")
+        problems += bad
+    standing = {
+        key: decision.example
+        for key, decision in latest.items()
+        if not _overruled(decision, latest.get(image_of(key)))
+    }
+    return standing, inline, problems
+
+
+def _overruled(decision: _Decision, bare: _Decision | None) -> bool:
+    """Whether a caption was allowed before its bare picture was blocked."""
+    if decision.example.harmful or not bare or not bare.example.harmful:
+        return False
+    return bare.outranks(decision)
+
+
+def _records(file: Path) -> Iterator[tuple[str, Feedback | BadPost]]:
+    for number, line in enumerate(read_lines(file), 1):
+        if line.strip():
+            try:
+                yield f"{file}:{number}", Feedback.parse(line.encode())
+            except BadPost as error:
+                yield f"{file}:{number}", error
+
+
+def _example(record: Feedback, file: Path, where: str) -> Example:
+    harmful = record.decision == "block"
+    tasks = {slug(task): slug(label) for task, label in record.labels.items() if slug(label)}
+    tasks.pop("harmful", None)  # the decision says that
+    if not harmful:
+        tasks.pop("target", None)  # left over from the verdict that the moderator overruled
+    return Example(
+        source=_SOURCE,
+        where=where,
+        split=None,
+        image=file,
+        text=record.overlay_text,
+        harmful=harmful,
+        tasks=tasks,
+    )
+
+
+def _find(wanted: Collection[str], folders: Sequence[Path]) -> dict[str, Path]:
+    """Files that are named by their hash are read first, which may spare reading the rest."""
+    found: dict[str, Path] = {}
+    for file in sorted(find_images(folders), key=lambda file: file.stem.lower() not in wanted):
+        if len(found) == len(wanted):
+            break
+        if (sha256 := _sha256(file)) and sha256 in wanted:
+            found.setdefault(sha256, file)
+    return found
+
+
+def _sha256(file: Path) -> str | None:
+    try:
+        return hashlib.sha256(read_image(file)).hexdigest()
+    except BadPost as error:
+        log.warning("%s is not compared with the feedback: %s", file, error)
+        return None

@@ -1,0 +1,212 @@
+"""The rows of a table or JSON Lines file, under the column names that the trainer uses."""
+
+import csv
+import io
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from memetag.models.errors import DataError
+from memetag.models.tables import (
+    SEPARATORS,
+    Sheet,
+    is_workbook,
+    opened,
+    read_sheet,
+    suffix,
+    text_lines,
+)
+from memetag.trainer.data.examples import harm_in, slug
+
+Row = dict[str, str]
+_Cells = list[tuple[str, str]]  # each with its column's name, which may come twice
+
+_PICTURES = ("image", "img", "picture", "photo")
+_FILES = ("name", "path", "file", "file_name", "file_path")
+# The names of each column, the preferred one first.
+_NAMES = {
+    "image": (
+        *("image", "img"),
+        *(f"{picture}_{file}" for picture in _PICTURES for file in _FILES),
+        *("file", "file_name", "path", "file_path"),
+    ),
+    "text": ("text", "sentence", "caption"),
+    "harmful": ("label", "harmful", "hateful", "hate", "offensive", "labels", "class"),
+    "meme": ("meme", "is_meme"),
+    "humour": ("humour", "humor"),
+    **{
+        n: (n,)
+        for n in ("overlay_text", "target", "stance", "split", "keywords", "source", "group")
+    },
+}
+_COLUMNS = {
+    spelling: (column, rank)
+    for column, names in _NAMES.items()
+    for rank, name in enumerate(names)
+    for spelling in (name, name.replace("_", ""), name.replace("_name", "name"))
+}
+_HEADER_WITHIN = 30  # lines
+
+
+def is_table(path: Path) -> bool:
+    return is_json_lines(path) or suffix(path) in {".csv", ".tsv"}
+
+
+def is_json_lines(path: Path) -> bool:
+    return suffix(path) in {".jsonl", ".ndjson"}
+
+
+def is_labelled_workbook(path: Path) -> bool:
+    return is_workbook(path) and bool(read_sheet(path, _from_header))
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """Of JSON Lines, which is UTF-8 by definition and may hold more images than fit in memory."""
+    try:
+        with opened(path) as file:
+            yield from io.TextIOWrapper(file, encoding="utf-8-sig", newline="")
+    except UnicodeDecodeError:
+        raise DataError(f"{path} is not UTF-8 text: save it as UTF-8.") from None
+
+
+def read_table(path: Path) -> Iterator[tuple[int, Row | DataError]]:
+    """Each row that is not empty, with its line number. Empty cells are left out."""
+    rows = list(_json_rows(path) if is_json_lines(path) else _table_rows(path))
+    unused = _not_labels([cells for _, cells in rows if isinstance(cells, list)])
+    for number, cells in rows:
+        if isinstance(cells, DataError):
+            yield number, cells
+        else:
+            yield (
+                number,
+                _row([cell for cell in cells if cell[0] not in unused], f"{path}:{number}"),
+            )
+
+
+def _json_rows(path: Path) -> Iterator[tuple[int, _Cells | DataError]]:
+    for number, line in enumerate(read_lines(path), 1):
+        if not line.strip():
+            continue
+        try:
+            record = json.loads(line, object_pairs_hook=tuple)
+        except (ValueError, RecursionError):
+            record = None
+        if isinstance(record, tuple):
+            yield number, _filled((slug(name), _cell(value)) for name, value in record)
+        else:
+            yield number, DataError("not a JSON object")
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, list):
+        return ",".join(map(str, value))
+    return "" if value is None else str(value)
+
+
+def _table_rows(path: Path) -> Iterator[tuple[int, _Cells | DataError]]:
+    records = iter(
+        _from_header(read_sheet(path, _from_header)) if is_workbook(path) else _csv(path)
+    )
+    _, header = next(records, (0, []))
+    if not header:
+        raise DataError(
+            f"{path} has no header with an `image` or `text` column and a `label` column."
+        )
+    names = list(map(slug, header))
+    for number, cells in records:
+        if any(cell.strip() for cell in cells[len(header) :]):
+            yield number, DataError("more cells than columns; quote text that holds the separator")
+        elif cells != header and (filled := _filled(zip(names, cells, strict=False))):
+            yield number, filled
+
+
+def _from_header(rows: Sheet) -> list[tuple[int, list[str]]]:
+    start = next((i for i, row in enumerate(rows[:_HEADER_WITHIN]) if _is_header(row)), len(rows))
+    return list(enumerate(rows[start:], start + 1))
+
+
+def _csv(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """The records from the header on: the first line that names an input and a label."""
+    lines = text_lines(path)
+    for start, line in enumerate(lines[:_HEADER_WITHIN]):
+        for separator in SEPARATORS:
+            cells = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True))
+            if _is_header(cells):
+                labels = [i for i, n in enumerate(cells) if _column(slug(n)) in ("harmful", "meme")]
+                return _records(path, lines, start, separator, labels)
+    return iter(())
+
+
+def _records(
+    path: Path, lines: list[str], at: int, separator: str, labels: list[int]
+) -> Iterator[tuple[int, list[str]]]:
+    """Excel quotes the cells of a TSV as those of a CSV, and most other programs quote none."""
+    while at < len(lines):
+        rest = (lines[i] for i in range(at, len(lines)))
+        reader = csv.reader(rest, delimiter=separator, skipinitialspace=True, strict=True)
+        try:
+            cells, taken = next(reader), reader.line_num
+            if taken > 1 and _are_rows(lines[at : at + taken], separator, labels):
+                raise csv.Error(
+                    f"a quote joins lines {at + 1} to {at + taken}, which look like rows"
+                )
+        except csv.Error as error:
+            if separator != "\t":
+                raise DataError(f"{path}:{at + 1}: {error}; check its quotes.") from error
+            cells, taken = lines[at].split(separator), 1
+        yield at + 1, cells
+        at += taken
+
+
+def _are_rows(lines: list[str], separator: str, labels: list[int]) -> bool:
+    """Whether two of these lines have a label of their own, both numbers or both words."""
+    rows = [cells for line in lines if len(cells := line.split(separator)) > 1]
+    for column in labels:
+        found = [row[column].strip() for row in rows if column < len(row)]
+        is_word = [label[0].isalpha() for label in found if harm_in(label) is not None]
+        if len(is_word) > len(set(is_word)):
+            return True
+    return False
+
+
+def _is_header(cells: Sequence[str]) -> bool:
+    columns = {_column(slug(name)) for name in cells}
+    return bool(columns & {"image", "text"} and columns & {"harmful", "meme"})
+
+
+def _column(name: str) -> str:
+    return _COLUMNS[name][0] if name in _COLUMNS else name
+
+
+def _filled(cells: Iterable[tuple[str, str]]) -> _Cells:
+    return [(name, value.strip()) for name, value in cells if value.strip()]
+
+
+def _not_labels(rows: Sequence[_Cells]) -> set[str]:
+    """Columns that are named as the label is but hold something else, beside one that holds it."""
+    known = defaultdict(list)
+    for cells in rows:
+        for name, value in cells:
+            if _column(name) == "harmful":
+                known[name].append(harm_in(value) is not None)
+    others = {name for name, values in known.items() if sum(values) < len(values) / 2}
+    return others if others != known.keys() else set()
+
+
+def _row(cells: _Cells, where: str) -> Row:
+    """Of several names for an input, the preferred one counts. Any other rivals must agree."""
+    chosen: dict[str, tuple[str, str]] = {}
+    for name, value in sorted(cells, key=lambda cell: _COLUMNS.get(cell[0], ("", 0))[1]):
+        column = _column(name)
+        first, kept = chosen.setdefault(column, (name, value))
+        if kept == value or not (column in _NAMES or column.startswith("label_")):
+            continue
+        outranked = column in ("image", "text") and _COLUMNS[name] != _COLUMNS[first]
+        same_label = column == "harmful" and harm_in(kept) == harm_in(value)
+        if not (outranked or same_label):
+            raise DataError(
+                f"{where}: the columns `{first}` and `{name}` differ: "
+                "rename the one that is not meant."
+            )
+    return {column: value for column, (_, value) in chosen.items()}

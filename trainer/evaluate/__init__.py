@@ -1,0 +1,1 @@
+"""Measuring bundles, the report, the card and promotion. It may import `data`."""

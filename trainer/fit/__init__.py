@@ -1,0 +1,1 @@
+"""Training each detector, and setting its thresholds. It may import `data`."""

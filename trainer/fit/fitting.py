@@ -1,0 +1,96 @@
+"""What the training stages share: the loop, the check on the data, and calibration."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypedDict, TypeVar
+
+import numpy as np
+import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from torch import Tensor, nn
+from torch.optim.swa_utils import AveragedModel
+
+from memetag.models.bundles.manifest import Calibration, Part
+from memetag.models.errors import DataError
+from memetag.trainer.data.examples import Example
+from memetag.trainer.data.samples import Progress
+
+_Part = TypeVar("_Part", bound=Part, covariant=True)
+
+_FEWEST_STEPS = 400  # a small data set gets more passes, up to `_MOST_EPOCHS`
+_MOST_EPOCHS = 70
+
+
+@dataclass(frozen=True)
+class Fitted(Generic[_Part]):
+    part: _Part
+    files: dict[str, bytes]
+
+
+class Provenance(TypedDict):
+    calibration: Calibration
+    trained_on: dict[str, int]
+    validation: dict[str, float]
+
+
+def optimise(
+    description: str,
+    module: nn.Module,
+    optimiser: torch.optim.Optimizer,
+    loss: Callable[[Tensor], Tensor],
+    *,
+    rows: int,
+    batch: int,
+    epochs: int,
+    progress: Progress,
+) -> None:
+    """`loss` takes row numbers. The module ends as its average over the later half of the epochs.
+
+    Validation sets are too small to pick one epoch by, and the average is steadier than any.
+    """
+    epochs = max(epochs, min(_MOST_EPOCHS, _FEWEST_STEPS // math.ceil(rows / batch)))
+    average = AveragedModel(module)
+    module.train()
+    with progress(description, epochs) as advance:
+        for epoch in range(epochs):
+            for chosen in torch.split(torch.randperm(rows), batch):
+                optimiser.zero_grad()
+                torch.autograd.backward(loss(chosen))
+                optimiser.step()
+            if epoch >= epochs // 2:
+                average.update_parameters(module)
+            advance()
+    module.load_state_dict(average.module.state_dict())
+    module.eval().requires_grad_(False)
+
+
+def require_both(what: str, train: Iterable[bool | None], val: Iterable[bool | None]) -> None:
+    for split, labels, fewest in (("training", train, 5), ("validation", val, 2)):
+        counts = Counter(labels)
+        if min(counts[True], counts[False]) < fewest:
+            raise DataError(
+                f"There are {counts[True]} {split} rows with text that are {what} and "
+                f"{counts[False]} that are not: give at least {fewest} of each."
+            )
+
+
+def provenance(
+    train: Iterable[Example], margins: Sequence[float], labels: Sequence[bool | None]
+) -> Provenance:
+    """From the training rows, and the margins and labels of the validation rows."""
+    x, y = np.array(margins), np.array(labels, bool)
+    spread = float(x.std()) or 1.0
+    # The penalty keeps the slope finite where a small validation set is separable.
+    fit = LogisticRegression(C=10).fit((x / spread)[:, None], y)
+    return Provenance(
+        calibration=Calibration(slope=fit.coef_[0, 0] / spread, intercept=fit.intercept_[0]),
+        trained_on=dict(Counter(example.source for example in train)),
+        validation={"rows": len(y), "auroc": round(roc_auc_score(y, x), 4)},
+    )
+
+
+def of_split(examples: Iterable[Example], split: str) -> list[Example]:
+    return [example for example in examples if example.split == split]

@@ -1,0 +1,136 @@
+"""Training either gate."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.cross_decomposition import CCA
+from sklearn.decomposition import PCA
+from sklearn.metrics import roc_auc_score
+from sklearn.svm import SVC
+from torch import Tensor
+from torch.nn import functional
+
+from memetag.models.bundles.bundle import GATE
+from memetag.models.bundles.manifest import GatePart
+from memetag.models.detectors.gate import CcaSvmGate, SiameseGate, gate_inputs
+from memetag.models.encoders.clip import Encoder
+from memetag.models.heads import serialise
+from memetag.models.post import Content
+from memetag.trainer.data.examples import Example
+from memetag.trainer.data.samples import Progress, Sample, Sampler, content_of, shrunk
+from memetag.trainer.fit.fitting import Fitted, optimise, provenance, require_both
+from memetag.trainer.settings import TrainSettings
+
+_COMPONENTS = 30
+_THUMBNAIL_SIDES = (224, 400)
+
+
+def fit_gate(
+    samples: Sequence[Sample], encoder: Encoder, settings: TrainSettings, progress: Progress
+) -> Fitted[GatePart]:
+    train, val = ([s for s in samples if s.example.split == split] for split in ("train", "val"))
+    labels, truth = ([s.example.meme for s in split] for split in (train, val))
+    require_both("memes", labels, truth)
+    torch.manual_seed(settings.seed)
+    image, text = gate_inputs([s.embedding(encoder) for s in train])
+    held_out = gate_inputs([s.embedding(encoder) for s in val])
+    gate: SiameseGate | CcaSvmGate
+    if settings.gate == "siamese":
+        # Training settles on a side within its first steps, whether or not it is the better one.
+        both = [fit_siamese(image, text, torch.tensor(labels), side, progress) for side in (1, -1)]
+        gate, sizes = max(both, key=lambda g: roc_auc_score(truth, g(*held_out)[0])), (0, 0)
+    else:
+        gate = fit_cca_svm(image, text, torch.tensor(labels))
+        sizes = gate.image.out_features, len(gate.support)
+
+    margins, distances = (x.numpy() for x in gate(*held_out))
+    is_meme = np.array(truth, bool)
+    found = provenance((s.example for s in train), margins.tolist(), truth)
+    lowest = np.quantile(margins[is_meme], 1 - settings.gate_recall)
+    part = GatePart(
+        kind=settings.gate,
+        encoder=encoder.name,
+        width=image.shape[1],
+        # A meme that is dropped is never scored, so the gate errs towards passing.
+        threshold=min(0.5, found["calibration"](float(lowest))),
+        memes_are="near" if distances[is_meme].mean() < distances[~is_meme].mean() else "far",
+        components=sizes[0],
+        support_vectors=sizes[1],
+        **found,
+    )
+    precision = torch.float16 if settings.gate == "siamese" else torch.float32
+    return Fitted(part, {GATE: serialise(gate, precision)})
+
+
+def thumbnails(samples: Sequence[Sample], encoder: Encoder, sampler: Sampler) -> list[Sample]:
+    """Small copies of the non-memes: scraped memes are often thumbnails, and size is no clue."""
+
+    def thumbnail(example: Example) -> Content:
+        content = content_of(example)
+        side = random.Random(content.sha256).randint(*_THUMBNAIL_SIDES)
+        return replace(content, image=shrunk(content, side))
+
+    others = [s.example for s in samples if not s.example.meme]
+    small = sampler.encode("Reading thumbnails", others, [encoder], thumbnail)
+    return [sample for sample in small if sample.features.frames]
+
+
+def fit_siamese(
+    image: Tensor, text: Tensor, labels: Tensor, side: int, progress: Progress
+) -> SiameseGate:
+    """It starts with memes as the far side of the distance if `side` is 1, and the near if -1."""
+    gate = SiameseGate(image.shape[1])
+    gate.image_scale.fit(image)
+    gate.text_scale.fit(text)
+    with torch.no_grad():
+        gate.decision.weight[1] += side / 2
+        gate.decision.bias[1] -= side / 2 * gate(image, text)[1].mean()
+
+    def loss(rows: Tensor) -> Tensor:
+        margin, _ = gate(image[rows], text[rows])
+        return functional.binary_cross_entropy_with_logits(margin, labels[rows].float())
+
+    # At the paper's rate, the last layer's bias would need 100,000 steps to reach the boundary.
+    groups: list[dict[str, Any]] = [
+        {"params": [*gate.image.parameters(), *gate.text.parameters()], "lr": 6e-5},
+        {"params": gate.decision.parameters(), "lr": 1e-2},
+    ]
+    adam = torch.optim.Adam(groups, fused=True)
+    optimise("Gate", gate, adam, loss, rows=len(labels), batch=64, epochs=12, progress=progress)
+    return gate
+
+
+def fit_cca_svm(image: Tensor, text: Tensor, labels: Tensor) -> CcaSvmGate:
+    # With few rows for its width, CCA finds perfect correlations in noise: reduce the width first.
+    width = min(128, image.shape[1], max(1, len(labels) // 8))
+    components = min(_COMPONENTS, width)
+    reducers = [PCA(width, svd_solver="full").fit(x.double()) for x in (image, text)]
+
+    def reduced(pair: Sequence[Tensor]) -> list[np.ndarray]:
+        return [pca.transform(x.double()) for pca, x in zip(reducers, pair, strict=True)]
+
+    cca = CCA(components, max_iter=5000).fit(*reduced([image, text]))
+    features = np.hstack(cca.transform(*reduced([image, text])))
+    gamma = 1 / (features.shape[1] * features.var())
+    svm = SVC(C=1.0, kernel="rbf", gamma=gamma).fit(features, labels)
+
+    # Both steps are affine, so their weights can be read off their effect on the unit vectors.
+    basis = torch.cat([torch.zeros(1, image.shape[1]), torch.eye(image.shape[1])])
+    p, q = cca.transform(*reduced([basis, basis]))
+    state = {
+        "image.weight": (p[1:] - p[0]).T,
+        "image.bias": p[0],
+        "text.weight": (q[1:] - q[0]).T,
+        "text.bias": q[0],
+        "support": svm.support_vectors_,
+        "dual": svm.dual_coef_[0],
+        "intercept": svm.intercept_[0],
+        "gamma": gamma,
+    }
+    gate = CcaSvmGate(image.shape[1], components, len(svm.support_))
+    gate.load_state_dict({name: torch.tensor(value) for name, value in state.items()})
+    return gate.requires_grad_(False)
