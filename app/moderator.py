@@ -1,9 +1,9 @@
 """The Python API."""
 
 import os
-from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -11,19 +11,20 @@ from typing import Any, Self
 from pydantic import JsonValue, TypeAdapter, ValidationError
 
 from memetag.models.assessment import Assessment
+from memetag.models.copies import Copies
 from memetag.models.errors import BadPost, SetupError, first_problem
 from memetag.models.images.files import path_id, read_image
-from memetag.models.job import Job
 from memetag.models.pipeline import Pipeline
 from memetag.models.post import Content, Envelope, check_size
 from memetag.models.settings import ModelSettings
 from memetag.models.verdict import Verdict
 
-_POSTS_FOR_EACH_THREAD = 4  # in a batch
-_BATCH_BYTES = 64 * 2**20
+_POSTS_FOR_EACH_THREAD = 12  # in hand, so that a slow one leaves no thread idle
+_BYTES_IN_HAND = 128 * 2**20
 _REMEMBERED = 2_000  # images, so that copies among a call's posts are judged once
 _METADATA = TypeAdapter(dict[str, JsonValue])
 
+_Result = Future[Assessment | BadPost]
 Image = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 
@@ -36,10 +37,6 @@ class Post:
     overlay_text: str | None = None
     post_id: str | int | None = None
     metadata: dict[str, JsonValue] = field(default_factory=dict)
-
-
-_Batch = list[tuple[Envelope, Content | BadPost]]
-_Results = Future[dict[str, Assessment | BadPost]]
 
 
 class Moderator:
@@ -68,60 +65,36 @@ class Moderator:
         return list(self.stream(images))
 
     def stream(self, images: Iterable[Image | Post]) -> Iterator[Verdict]:
-        """Like `moderate`, a few batches at a time, so that memory does not grow with the input."""
+        """Like `moderate`, a few posts at a time, so that memory does not grow with the input."""
         if isinstance(images, str | bytes | bytearray | memoryview | os.PathLike | Post):
             raise TypeError("Give a list of images, even for one: moderate([image]).")
         return self._verdicts(images)
 
     def _verdicts(self, images: Iterable[Image | Post]) -> Iterator[Verdict]:
-        known: OrderedDict[str, _Results] = OrderedDict()
-        running: deque[Iterator[Verdict]] = deque()
-        with ThreadPoolExecutor(2) as pool:
-            for batch in self._batches(images):
-                contents = {c.key: c for _, c in batch if isinstance(c, Content)}
-                new = {key: content for key, content in contents.items() if key not in known}
-                known |= dict.fromkeys(new, pool.submit(self._assess, new))
-                running.append(self._judged(batch, {key: known[key] for key in contents}, set(new)))
-                while len(known) > _REMEMBERED:
-                    known.popitem(last=False)
-                if len(running) > 2:
-                    yield from running.popleft()
-            for verdicts in running:
-                yield from verdicts
-
-    def _batches(self, images: Iterable[Image | Post]) -> Iterator[_Batch]:
-        batch: _Batch = []
-        size = 0
+        copies: Copies[_Result] = Copies(_REMEMBERED)
+        in_hand: deque[tuple[int, Callable[[], Verdict]]] = deque()
+        size, most = 0, _POSTS_FOR_EACH_THREAD * self._pipeline.runtime.threads
         for position, image in enumerate(images):
             envelope, content = _opened(image if isinstance(image, Post) else Post(image), position)
-            batch.append((envelope, content))
-            size += len(content.image) if isinstance(content, Content) else 0
-            full = len(batch) == _POSTS_FOR_EACH_THREAD * self._pipeline.runtime.threads
-            if full or size >= _BATCH_BYTES:
-                yield batch
-                batch, size = [], 0
-        if batch:
-            yield batch
+            image_bytes = len(content.image) if isinstance(content, Content) else 0
+            in_hand.append((image_bytes, self._begin(envelope, content, copies)))
+            size += image_bytes
+            while len(in_hand) > most or size > _BYTES_IN_HAND:
+                image_bytes, verdict = in_hand.popleft()
+                size -= image_bytes
+                yield verdict()
+        for _, verdict in in_hand:
+            yield verdict()
 
-    def _assess(self, contents: dict[str, Content]) -> dict[str, Assessment | BadPost]:
-        outcomes = self._pipeline.assess([Job(content=content) for content in contents.values()])
-        return {
-            # A fresh error, since the traceback of the one raised holds on to the image.
-            key: BadPost(o.code, o.message) if isinstance(o, BadPost) else o.assessment
-            for key, o in zip(contents, outcomes, strict=True)
-        }
-
-    def _judged(
-        self, batch: _Batch, results: dict[str, _Results], new: set[str]
-    ) -> Iterator[Verdict]:
+    def _begin(
+        self, envelope: Envelope, content: Content | BadPost, copies: Copies[_Result]
+    ) -> Callable[[], Verdict]:
+        """Start on a post. What is returned waits for its verdict."""
         judge = self._pipeline.judge
-        for envelope, content in batch:
-            if isinstance(content, BadPost):
-                yield judge.verdict(envelope, None, content)
-                continue
-            result = results[content.key].result()[content.key]
-            yield judge.verdict(envelope, content.sha256, result, cached=content.key not in new)
-            new.discard(content.key)
+        if isinstance(content, BadPost):
+            return lambda: judge.verdict(envelope, None, content)
+        result, cached = copies.share(content.key, lambda: self._pipeline.submit(content))
+        return lambda: judge.verdict(envelope, content, result.result(), cached=cached)
 
 
 def _opened(post: Post, position: int) -> tuple[Envelope, Content | BadPost]:

@@ -2,10 +2,10 @@
 
 import sys
 
-from memetag.models.encoders.clip import Encoder
+from memetag.models.encoders.clip import Clip
 from memetag.models.pipeline import Pipeline
 from memetag.models.settings import ModelSettings
 
 runtime = Pipeline.load(ModelSettings(device="cpu")).runtime
 for name in sys.argv[1:]:
-    Encoder.load(name, runtime)
+    Clip.load(name, runtime)

@@ -35,9 +35,8 @@ class Assessment(BaseModel):
     is_meme: bool | None = None
     gate: GateResult | None = None
     scores: dict[str, Probability] = {}
-    risk: Probability | None = None
     labels: dict[str, str] = {}
     tags: tuple[str, ...] = ()
     pdq: Pdq | None = None
-    # MemeTAG's score for an image that the gate dropped, if it fell in the sample.
-    gated_out_score: Probability | None = None
+    # The scores from behind the gate, for an image that it dropped and that fell in the sample.
+    gated_out: dict[str, Probability] = {}

@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 
 from memetag.models.errors import BadPost
 
-FEATURES_SECONDS = 10.0  # from a post's bytes to its embeddings
-TEXT_MODEL_SECONDS = 1.5
+READING_SECONDS = 8.0  # from a post's bytes to its words and the vectors of its pictures
+TEXT_SECONDS = 3.0  # for each text encoder
+DETECTOR_SECONDS = 1.5  # for each detector
 # A post that needs more than either of these is heavy.
 LIGHT_SECONDS, LIGHT_MEMORY = 1.5, 320 * 2**20
 # What all heavy posts in a process may hold together. One that needs more is decoded alone.
@@ -29,7 +30,7 @@ class Heavy(BadPost):
 
 @dataclass(kw_only=True)
 class Budget:
-    seconds: float = FEATURES_SECONDS
+    seconds: float = READING_SECONDS
     light: bool = False  # raise Heavy before the post costs more than a light one may
     spent: float = 0
     memory: int = 0  # the most bytes that decoding has needed

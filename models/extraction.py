@@ -3,16 +3,15 @@
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 from PIL import Image
 
 from memetag.models.assessment import Pdq
-from memetag.models.budget import Budget
-from memetag.models.encoders.clip import Encoder
-from memetag.models.encoders.tokens import OncePerWindow
-from memetag.models.features import Embedding, Features, Frame, Vectors
+from memetag.models.budget import TEXT_SECONDS, Budget
+from memetag.models.encoders.encoder import Encoder, PictureEncoder, TextEncoder
+from memetag.models.features import Features, Frame, Vectors
 from memetag.models.images.decoding import Picture, pictures, without_border
 from memetag.models.images.pdq import pdq_of, stored_pdqs
 from memetag.models.job import Stopwatch
@@ -21,117 +20,105 @@ from memetag.models.ocr.reader import Ocr
 from memetag.models.post import Content, check_text
 from memetag.models.runtime.device import Runtime
 
-MAX_ENCODED_FRAMES = 150
+MAX_FRAMES_WITH_WORDS = 150
 _SECONDS_FOR_A_FRAME = 0.2  # with less of the budget left, no further frame is begun
-# What ViT-B/32 and the default heads cost. A larger encoder does as much work, in more time.
-_SECONDS_FOR_EACH_IMAGE = 0.021
-_SECONDS_FOR_EACH_TOKEN = 2.2e-4
-_SECONDS_FOR_EACH_LETTER = 3e-6  # to tokenise it for the encoder and for the text model
-_SECONDS_FOR_EACH_WINDOW = 1.2e-4  # in MemeTAG, which sees it beside each frame
 
 _Numbered = Iterator[tuple[int, Picture]]
 
 
-def extract(
-    content: Content, ocr: Ocr, encoder: Encoder, watch: Stopwatch, *, light: bool = False
-) -> Features:
-    """Read each frame, and encode those that have text. Raises BadPost, or if `light`, Heavy."""
-    check_text(content.overlay_text or "")
-    budget, last, pdq = Budget(light=light), LastFrame(), None
-    embed = _Embedder(encoder, budget, watch)
-    frames: list[Frame] = []
-    stored: list[Pdq] = []
-    with _frames(
-        content, encoder.runtime, budget, watch, lambda first: stored.extend(stored_pdqs(first))
-    ) as decoded:
-        for index, whole in decoded:
-            if (index and budget.left < _SECONDS_FOR_A_FRAME) or len(frames) == MAX_ENCODED_FRAMES:
-                budget.unexamined.add("frames")
-                break
-            with watch.stage("hash"):
-                pdq = pdq or pdq_of(whole, stored)
-            picture = without_border(whole)
-            if text := content.overlay_text or ocr.read(picture, budget, last, watch):
-                frames.append(embed(Frame(index=index, text=text, embeddings={}), picture))
-    return Features(frames=tuple(frames), unexamined=tuple(sorted(budget.unexamined)), pdq=pdq)
+@dataclass(frozen=True)
+class Extraction:
+    """The work on one post. Each step raises BadPost or, if `light`, Heavy."""
 
+    content: Content
+    runtime: Runtime
+    light: bool = False
+    watch: Stopwatch = field(default_factory=Stopwatch)
 
-def with_embeddings(
-    features: Features,
-    frames: Sequence[Frame],
-    content: Content,
-    encoder: Encoder,
-    watch: Stopwatch,
-    light: bool = False,
-) -> Features:
-    """Add this encoder's embedding to those of `frames` that lack it, without reading again."""
-    missing = {f.index: f for f in frames if encoder.fingerprint not in f.embeddings}
-    if not missing:
+    def read(
+        self, ocr: Ocr, for_words: Collection[Encoder], for_all: Collection[Encoder] = ()
+    ) -> Features:
+        """Decode and read each frame, and encode its picture while that is at hand."""
+        check_text(self.content.overlay_text or "")
+        budget, last, pdq = Budget(light=self.light), LastFrame(), None
+        frames: list[Frame] = []
+        stored: list[Pdq] = []
+        with_words = 0
+        with self._decoded(budget, lambda first: stored.extend(stored_pdqs(first))) as decoded:
+            for index, whole in decoded:
+                spent = index and budget.left < _SECONDS_FOR_A_FRAME
+                if spent or with_words == MAX_FRAMES_WITH_WORDS:
+                    budget.unexamined.add("frames")
+                    break
+                with self.watch.stage("hash"):
+                    pdq = pdq or pdq_of(whole, stored)
+                picture = without_border(whole)
+                text = self.content.overlay_text or ocr.read(picture, budget, last, self.watch)
+                with_words += bool(text)
+                wanted = {*for_words, *for_all} if text else for_all
+                encoders = (e for e in wanted if isinstance(e, PictureEncoder))
+                vectors = {e.fingerprint: self._encode(e, picture, budget) for e in encoders}
+                frames.append(Frame(index=index, text=text, vectors=vectors))
+        return Features(frames=tuple(frames), unexamined=tuple(sorted(budget.unexamined)), pdq=pdq)
+
+    def encoded(
+        self, features: Features, wanted: Collection[int], encoders: Sequence[Encoder]
+    ) -> Features:
+        """With the encoders' vectors in the frames at these indices. Nothing is done twice."""
+        for encoder in encoders:
+            name = encoder.fingerprint
+            lacking = {f.index: f for f in features.frames if name not in f.vectors}
+            if not (indices := sorted(lacking.keys() & wanted)):
+                continue
+            budget = Budget(seconds=TEXT_SECONDS, light=self.light)
+            if isinstance(encoder, TextEncoder):
+                with self.watch.stage("encode_text"):
+                    found = encoder([lacking[index].text for index in indices], budget)
+            else:
+                found = list(self._encode_again(encoder, indices))
+            done = {
+                index: replace(lacking[index], vectors={**lacking[index].vectors, name: vectors})
+                for index, vectors in zip(indices, found, strict=True)
+            }
+            features = replace(
+                features,
+                frames=tuple(done.get(frame.index, frame) for frame in features.frames),
+                unexamined=tuple(sorted({*features.unexamined, *budget.unexamined})),
+            )
         return features
-    budget = Budget(light=light)
-    embed = _Embedder(encoder, budget, watch)
-    # The first reading's budget has covered the decoding of these frames.
-    again = Budget(seconds=math.inf, light=light)
-    with _frames(content, encoder.runtime, again, watch) as decoded:
-        done = {i: embed(missing[i], without_border(x)) for i, x in _only(missing, decoded)}
-    return replace(
-        features,
-        frames=tuple(done.get(f.index, f) for f in features.frames),
-        unexamined=tuple(sorted({*features.unexamined, *budget.unexamined})),
-    )
 
+    def _encode(self, encoder: PictureEncoder, picture: Picture, budget: Budget) -> Vectors:
+        with self.watch.stage("encode_image"):
+            return encoder(picture, budget)
 
-class _Embedder:
-    def __init__(self, encoder: Encoder, budget: Budget, watch: Stopwatch) -> None:
-        windows = OncePerWindow(encoder._text, budget, _SECONDS_FOR_EACH_TOKEN)
-        self._encoder = replace(encoder, _text=windows)
-        self._budget = budget
-        self._watch = watch
-        self._texts: dict[str, Vectors] = {}  # an animation repeats its caption
+    def _encode_again(self, encoder: PictureEncoder, indices: list[int]) -> Iterator[Vectors]:
+        budget = Budget(
+            seconds=math.inf, light=self.light
+        )  # the reading's has covered these frames
+        with self._decoded(budget) as decoded:
+            for index, picture in decoded:
+                if index in indices:
+                    yield self._encode(encoder, without_border(picture), budget)
+                if index == indices[-1]:
+                    return
 
-    def __call__(self, frame: Frame, picture: Picture) -> Frame:
-        self._budget.spend(_SECONDS_FOR_EACH_IMAGE)
-        with self._watch.stage("encode_image"):
-            image = self._encoder.image(picture)
-        with self._watch.stage("encode_text"):
-            if (text := self._texts.get(frame.text)) is None:
-                self._budget.spend(len(frame.text) * _SECONDS_FOR_EACH_LETTER)
-                text = self._texts[frame.text] = self._encoder.text(frame.text)
-        self._budget.spend(len(text) * _SECONDS_FOR_EACH_WINDOW)
-        added = {self._encoder.fingerprint: Embedding(image=image, text=text)}
-        return replace(frame, embeddings={**frame.embeddings, **added})
+    @contextmanager
+    def _decoded(
+        self, budget: Budget, on_first: Callable[[Image.Image], None] | None = None
+    ) -> Iterator[_Numbered]:
+        """The memory for decoding is held until the block ends."""
+        large_jpegs = None
+        if self.runtime.batched:
+            from memetag.models.images.large_jpegs import decoder_on
 
+            large_jpegs = decoder_on(self.runtime.device)
+        with closing(pictures(self.content.image, large_jpegs, budget, on_first)) as remaining:
+            yield self._timed(remaining)
 
-@contextmanager
-def _frames(
-    content: Content,
-    runtime: Runtime,
-    budget: Budget,
-    watch: Stopwatch,
-    on_first: Callable[[Image.Image], None] | None = None,
-) -> Iterator[_Numbered]:
-    """The memory for decoding is held until the block ends."""
-    large_jpegs = None
-    if runtime.batched:
-        from memetag.models.images.large_jpegs import decoder_on
-
-        large_jpegs = decoder_on(runtime.device)
-    with closing(pictures(content.image, large_jpegs, budget, on_first)) as remaining:
-        yield _timed(remaining, watch)
-
-
-def _timed(remaining: Iterator[Picture], watch: Stopwatch) -> _Numbered:
-    for index in count():
-        with watch.stage("decode"):
-            picture = next(remaining, None)
-        if picture is None:
-            return
-        yield index, picture
-
-
-def _only(indices: Collection[int], frames: _Numbered) -> _Numbered:
-    for index, picture in frames:
-        if index in indices:
+    def _timed(self, remaining: Iterator[Picture]) -> _Numbered:
+        for index in count():
+            with self.watch.stage("decode"):
+                picture = next(remaining, None)
+            if picture is None:
+                return
             yield index, picture
-        if index == max(indices):
-            return

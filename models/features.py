@@ -1,4 +1,8 @@
-"""Features: the costly part of judging a post, in a form that can be stored."""
+"""Features: the costly part of judging a post, in a form that can be stored.
+
+Redis and the trainer's store both key them by the content and by the OCR's fingerprint. They hold
+the vectors of any number of encoders, so a new encoder adds to them and reads nothing again.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,56 +14,46 @@ from pydantic import BaseModel
 
 from memetag.models.assessment import Pdq
 
+# (rows, width): one row for a picture, and one for each piece of a text.
+# They are half precision from the start, so storing them changes no score.
 Vectors = NDArray[np.float16]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Embedding:
-    """Unit vectors. They are half precision from the start, so storing them changes no score."""
-
-    image: Vectors  # (width,)
-    text: Vectors  # (windows, width): a long text is cut into windows that fit the encoder
-
-
-@dataclass(frozen=True, kw_only=True)
 class Frame:
-    """One picture that a viewer may see in a post, and the words in it."""
+    """One picture that a viewer may see in a post, and the words in it, if any."""
 
     index: int
     text: str = field(repr=False)
-    embeddings: Mapping[str, Embedding]  # by the encoder's fingerprint
+    vectors: Mapping[str, Vectors] = field(default_factory=dict)  # by the encoder's fingerprint
 
 
 @dataclass(frozen=True, kw_only=True)
 class Features:
-    frames: tuple[Frame, ...]  # only those that have text
+    frames: tuple[Frame, ...]
     unexamined: tuple[str, ...] = ()
     pdq: Pdq | None = None
+
+    @property
+    def with_words(self) -> list[Frame]:
+        return [frame for frame in self.frames if frame.text]
 
     @property
     def text(self) -> str:
         """The first frame's lines, and then those that each later frame adds."""
         lines: list[str] = []
-        for frame in self.frames:
+        for frame in self.with_words:
             earlier = set(lines)
             lines += [line for line in frame.text.split("\n") if line not in earlier]
         return "\n".join(lines)
 
     def to_bytes(self) -> bytes:
         """One line of JSON, then the vectors as little-endian float16."""
-        header = _Header(
-            frames=[
-                (f.index, f.text, {name: e.text.shape for name, e in f.embeddings.items()})
-                for f in self.frames
-            ],
-            unexamined=self.unexamined,
-            pdq=self.pdq,
-        )
-        vectors = (
-            np.vstack([e.image, e.text]).astype("<f2").tobytes()
-            for frame in self.frames
-            for e in frame.embeddings.values()
-        )
+        frames = [
+            (f.index, f.text, {n: v.shape for n, v in f.vectors.items()}) for f in self.frames
+        ]
+        header = _Header(frames=frames, unexamined=self.unexamined, pdq=self.pdq)
+        vectors = (v.astype("<f2").tobytes() for f in self.frames for v in f.vectors.values())
         return b"".join([header.model_dump_json().encode(), b"\n", *vectors])
 
     @classmethod
@@ -72,12 +66,11 @@ class Features:
             raise ValueError("stored features are not finite")
         frames = []
         for index, text, shapes in header.frames:
-            embeddings = {}
-            for name, (windows, width) in shapes.items():
-                block, rest = np.split(rest, [(windows + 1) * width])
-                rows = block.reshape(windows + 1, width)
-                embeddings[name] = Embedding(image=rows[0], text=rows[1:])
-            frames.append(Frame(index=index, text=text, embeddings=embeddings))
+            vectors = {}
+            for name, (rows, width) in shapes.items():
+                block, rest = np.split(rest, [rows * width])
+                vectors[name] = block.reshape(rows, width)
+            frames.append(Frame(index=index, text=text, vectors=vectors))
         if rest.size:
             raise ValueError("stored features have bytes left over")
         return cls(frames=tuple(frames), unexamined=header.unexamined, pdq=header.pdq)
@@ -86,4 +79,4 @@ class Features:
 class _Header(BaseModel):
     frames: list[tuple[int, str, dict[str, tuple[int, ...]]]]
     unexamined: tuple[str, ...]
-    pdq: Pdq | None = None
+    pdq: Pdq | None

@@ -2,8 +2,8 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -33,15 +33,8 @@ class Stopwatch:
     def __init__(self) -> None:
         self.seconds: dict[str, float] = defaultdict(float)
 
-    def stage(self, name: str) -> AbstractContextManager[None]:
-        return self.shared(name, [self])
-
-    @staticmethod
     @contextmanager
-    def shared(name: str, watches: Sequence["Stopwatch"]) -> Iterator[None]:
-        """A stage that a whole batch waits for."""
+    def stage(self, name: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        elapsed = time.perf_counter() - start
-        for watch in watches:
-            watch.seconds[name] += elapsed
+        self.seconds[name] += time.perf_counter() - start

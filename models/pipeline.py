@@ -1,166 +1,176 @@
-"""The path of a post, from its content to its assessment, for a batch at a time."""
+"""The path of a post, from its bytes to its scores. Start at `Pipeline._assess`."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Self
 
 from memetag.models.assessment import Assessment, GateResult
-from memetag.models.budget import TEXT_MODEL_SECONDS, Budget
+from memetag.models.budget import DETECTOR_SECONDS, Budget
 from memetag.models.bundles.bundle import Bundle
+from memetag.models.bundles.manifest import MEME, Needs
 from memetag.models.bundles.registry import chosen_bundle
-from memetag.models.detectors.memetag import HARMFUL
-from memetag.models.encoders.clip import Encoder
+from memetag.models.detectors import Detector, Finding, load_detector
+from memetag.models.encoders.encoder import Encoder, TextEncoder
 from memetag.models.errors import BadPost
-from memetag.models.extraction import extract, with_embeddings
-from memetag.models.features import Embedding, Features
-from memetag.models.heads import Heads, MemeResult
-from memetag.models.job import Job, Outcome, Stopwatch
+from memetag.models.extraction import Extraction
+from memetag.models.features import Features, Frame
+from memetag.models.job import Job, Outcome
 from memetag.models.ocr.networks import OcrNetworks
 from memetag.models.ocr.reader import Ocr
-from memetag.models.policy import Policy
+from memetag.models.post import Content
 from memetag.models.runtime.device import Runtime, fingerprint
 from memetag.models.settings import ModelSettings
 from memetag.models.verdict import Judge
 
-HATE_SPEECH = "hate_speech"
 
+@dataclass(frozen=True, kw_only=True)
+class _Scored:
+    """A detector's calibrated scores for one frame."""
 
-@dataclass(kw_only=True)
-class _Work:
-    """What is known of one post so far."""
-
-    job: Job
-    watch: Stopwatch = field(default_factory=Stopwatch)
-    error: BadPost | None = None
-    features: Features = field(default_factory=lambda: Features(frames=()))
-    hate_speech: float | None = None
-    text_budget: Budget = field(default_factory=lambda: Budget(seconds=TEXT_MODEL_SECONDS))
-    gates: list[GateResult] = field(default_factory=list)  # one for each frame
-    memes: list[MemeResult] = field(default_factory=list)  # one for each frame that is scored
+    frame: int
+    scores: dict[str, float]
+    finding: Finding
+    unexamined: Collection[str]
 
 
 class Pipeline:
-    """Safe to call from several threads. Two batches at once keep every core busy."""
+    """Safe to call from several threads. Each post has a thread to itself."""
 
     def __init__(
-        self, bundle: Bundle, runtime: Runtime, policy: Policy, gate_sample_rate: float = 0
+        self, bundle: Bundle, runtime: Runtime, judge: Judge, gate_sample_rate: float = 0
     ) -> None:
-        manifest = bundle.manifest
         self.bundle = bundle
         self.runtime = runtime
-        self.judge = Judge(model=bundle.name, policy=policy)
-        self._pool = ThreadPoolExecutor(runtime.threads, "memetag")
-        heads = self._pool.submit(Heads, bundle, runtime.device)  # while the encoders load
-        self.ocr = Ocr(OcrNetworks.load(runtime))
-        self.gate_encoder = Encoder.load(manifest.gate.encoder, runtime)
-        self.meme_encoder = Encoder.load(manifest.memetag.encoder, runtime)
-        self.heads = heads.result()
-        self.features_fingerprint = fingerprint(
-            self.ocr.fingerprint, self.gate_encoder.fingerprint, self.meme_encoder.fingerprint
-        )
-        self.scores_fingerprint = fingerprint(
-            self.features_fingerprint, bundle.digest, gate_sample_rate
-        )
+        self.judge = judge
         self._gate_sample_rate = gate_sample_rate
+        self._pool = ThreadPoolExecutor(runtime.threads, "memetag")
+        networks = self._pool.submit(OcrNetworks.load, runtime)  # while the detectors load
+        specs = bundle.manifest.detectors
+        self.detectors = [load_detector(spec, bundle.files, runtime) for spec in specs]
+        self.ocr = Ocr(networks.result())
+        self.features_fingerprint = self.ocr.fingerprint
+        encoders = sorted(e.fingerprint for e in self.encoders("picture", "words", "meme"))
+        self.scores_fingerprint = fingerprint(
+            self.ocr.fingerprint, encoders, bundle.digest, gate_sample_rate
+        )
 
     @classmethod
     def load(cls, settings: ModelSettings) -> Self:
         bundle = chosen_bundle(settings)
         judge = Judge.of(bundle, settings)
-        pipeline = cls(bundle, Runtime.choose(settings), judge.policy, settings.gate_sample_rate)
-        pipeline.judge = judge
-        return pipeline
+        return cls(bundle, Runtime.choose(settings), judge, settings.gate_sample_rate)
+
+    def encoders(self, *needs: Needs) -> list[Encoder]:
+        return list(dict.fromkeys(e for d in self._needing(*needs) for e in d.encoders))
 
     def assess(self, jobs: Sequence[Job]) -> list[Outcome | BadPost]:
         """A bad post is returned in its place. A fault of our own is raised."""
-        batch = [_Work(job=job) for job in jobs]
-        self._each(self._read, batch)
+        heavy = all(job.lane == "heavy" for job in jobs)
+        return list((map if heavy else self._pool.map)(self._outcome, jobs))
 
-        with_text = [work for work in batch if work.features.frames and not work.error]
-        with Stopwatch.shared("gate", [work.watch for work in with_text]):
-            gates = iter(self.heads.gate([e for w in with_text for e in self._gate_inputs(w)]))
-        for work in with_text:
-            work.gates = [next(gates) for _ in work.features.frames]
+    def submit(self, content: Content) -> Future[Assessment | BadPost]:
+        def assess() -> Assessment | BadPost:
+            outcome = self._outcome(Job(content=content))
+            return outcome if isinstance(outcome, BadPost) else outcome.assessment
 
-        memes = [work for work in with_text if self._scored(work)]
-        if self.meme_encoder.fingerprint != self.gate_encoder.fingerprint:
-            self._each(self._encode_memes, memes)
-            memes = [work for work in memes if not work.error]
-        with Stopwatch.shared("memetag", [work.watch for work in memes]):
-            results = iter(self.heads.memetag([e for w in memes for e in self._meme_inputs(w)]))
-        for work in memes:
-            work.memes = [next(results) for _ in self._scored(work)]
+        return self._pool.submit(assess)
 
-        return [work.error or self._outcome(work) for work in batch]
+    def assess_words(self, text: str) -> Assessment:
+        """Words with no picture, by the detectors that can do without one."""
+        extraction = Extraction(Content(image=b""), self.runtime)
+        features = Features(frames=(Frame(index=0, text=text),))
+        detectors = [
+            detector
+            for detector in self._needing("words")
+            if all(isinstance(encoder, TextEncoder) for encoder in detector.encoders)
+        ]
+        features, scored = _detect(detectors, extraction, features, [0])
+        return self._assessment(features, scored)
 
-    def _each(self, step: Callable[[_Work], None], batch: Sequence[_Work]) -> None:
-        def guarded(work: _Work) -> None:
-            try:
-                step(work)
-            except BadPost as error:
-                work.error = error
+    def _outcome(self, job: Job) -> Outcome | BadPost:
+        try:
+            return self._assess(job)
+        except BadPost as error:
+            error.__cause__ = error.__context__ = None  # tracebacks would hold on to the image
+            return error.with_traceback(None)
 
-        heavy = all(work.job.lane == "heavy" for work in batch)
-        list((map if heavy else self._pool.map)(guarded, batch))
-
-    def _read(self, work: _Work) -> None:
-        content, encoder = work.job.content, self.gate_encoder
-        watch, light = work.watch, work.job.lane == "light"
-        features = work.job.features or extract(content, self.ocr, encoder, watch, light=light)
-        work.features = with_embeddings(features, features.frames, content, encoder, watch, light)
-        if texts := [frame.text for frame in features.frames]:
-            with watch.stage(HATE_SPEECH):
-                work.hate_speech = self.heads.hate_speech(*texts, budget=work.text_budget)
-
-    def _encode_memes(self, work: _Work) -> None:
-        frames = [work.features.frames[i] for i in self._scored(work)]
-        light = work.job.lane == "light"
-        work.features = with_embeddings(
-            work.features, frames, work.job.content, self.meme_encoder, work.watch, light
+    def _assess(self, job: Job) -> Outcome:
+        extraction = Extraction(job.content, self.runtime, light=job.lane == "light")
+        features = job.features or extraction.read(
+            self.ocr, self.encoders("words"), self.encoders("picture")
         )
+        every_frame = [frame.index for frame in features.frames]
+        with_words = [frame.index for frame in features.with_words]
 
-    def _past_gate(self, work: _Work) -> list[int]:
-        threshold = self.bundle.manifest.gate.threshold
-        return [i for i, gate in enumerate(work.gates) if gate.score >= threshold]
+        features, by_picture = _detect(self._needing("picture"), extraction, features, every_frame)
+        features, by_words = _detect(self._needing("words"), extraction, features, with_words)
+        memes = self._past_gate(by_words, with_words)
+        scored = memes or (with_words if self._is_sampled(job.content) else [])
+        features, by_meme = _detect(self._needing("meme"), extraction, features, scored)
 
-    def _scored(self, work: _Work) -> list[int]:
-        """The frames for MemeTAG. The sample goes by the hash, so every worker takes the same."""
-        sampled = int(work.job.content.sha256[:8], 16) < self._gate_sample_rate * 16**8
-        return self._past_gate(work) or (list(range(len(work.gates))) if sampled else [])
-
-    def _gate_inputs(self, work: _Work) -> list[Embedding]:
-        return [frame.embeddings[self.gate_encoder.fingerprint] for frame in work.features.frames]
-
-    def _meme_inputs(self, work: _Work) -> list[Embedding]:
-        frames = work.features.frames
-        return [frames[i].embeddings[self.meme_encoder.fingerprint] for i in self._scored(work)]
-
-    def _outcome(self, work: _Work) -> Outcome:
-        """The worst frame decides."""
-        found = max(work.memes, key=lambda meme: meme.harmful, default=None)
-        worst, sampled = (found, None) if self._past_gate(work) else (None, found)
-        scores = {HARMFUL: worst.harmful} if worst else {}
-        if work.hate_speech is not None:
-            scores[HATE_SPEECH] = work.hate_speech
-        labels = dict(worst.labels) if worst else {}
-        if worst and worst.harmful < self.bundle.manifest.review_threshold:
-            labels.pop("target", None)  # it is learnt from harmful memes, and others have none
-        assessment = Assessment(
-            text=work.features.text,
-            unexamined=tuple(sorted({*work.features.unexamined, *work.text_budget.unexamined})),
-            is_meme=worst is not None if work.gates else None,
-            gate=max(work.gates, key=lambda gate: gate.score, default=None),
-            scores=scores,
-            risk=max(scores.values(), default=None),
-            labels=labels,
-            tags=worst.tags if worst else (),
-            pdq=work.features.pdq,
-            gated_out_score=sampled.harmful if sampled else None,
-        )
+        counted, gated_out = (by_meme, []) if memes else ([], by_meme)
         return Outcome(
-            features=work.features,
-            assessment=assessment,
-            encoded=work.features is not work.job.features,
-            seconds=dict(work.watch.seconds),
+            features=features,
+            assessment=self._assessment(features, by_picture + by_words + counted, gated_out),
+            encoded=features is not job.features,
+            seconds=dict(extraction.watch.seconds),
         )
+
+    def _needing(self, *needs: Needs) -> list[Detector]:
+        return [detector for detector in self.detectors if detector.spec.needs in needs]
+
+    def _past_gate(self, scored: Sequence[_Scored], frames: list[int]) -> list[int]:
+        if not (gate := self.bundle.manifest.gate):
+            return frames
+        threshold = gate.scores[MEME].threshold
+        return [s.frame for s in scored if MEME in s.scores and s.scores[MEME] >= threshold]
+
+    def _is_sampled(self, content: Content) -> bool:
+        """The sample of gated-out images goes by the hash, so every worker takes the same."""
+        return int(content.sha256[:8], 16) < self._gate_sample_rate * 16**8
+
+    def _assessment(
+        self, features: Features, scored: Sequence[_Scored], gated_out: Sequence[_Scored] = ()
+    ) -> Assessment:
+        """For each score, the worst frame decides."""
+        worst = _worst(scored)
+        gate = worst.pop(MEME, None)
+        return Assessment(
+            text=features.text,
+            unexamined=sorted({*features.unexamined, *(u for s in scored for u in s.unexamined)}),
+            is_meme=bool(self._past_gate(scored, [])) if gate else None,
+            gate=gate and GateResult(score=gate.scores[MEME], distance=gate.finding.distance),
+            scores={name: s.scores[name] for name, s in worst.items()},
+            labels={task: x for s in worst.values() for task, x in s.finding.labels.items()},
+            tags=tuple(dict.fromkeys(tag for s in worst.values() for tag in s.finding.tags)),
+            pdq=features.pdq,
+            gated_out={name: s.scores[name] for name, s in _worst(gated_out).items()},
+        )
+
+
+def _detect(
+    detectors: Sequence[Detector], extraction: Extraction, features: Features, frames: list[int]
+) -> tuple[Features, list[_Scored]]:
+    """Each detector's scores for these frames, and the features with the vectors that it took."""
+    scored = []
+    for detector in detectors if frames else ():
+        features = extraction.encoded(features, frames, detector.encoders)
+        spec, budget = detector.spec, Budget(seconds=DETECTOR_SECONDS)
+        with extraction.watch.stage(spec.name):
+            findings = detector.detect([f for f in features.frames if f.index in frames], budget)
+        for frame, finding in zip(frames, findings, strict=True):
+            scores = {name: spec.scores[name].calibration(m) for name, m in finding.margins.items()}
+            scored.append(
+                _Scored(frame=frame, scores=scores, finding=finding, unexamined=budget.unexamined)
+            )
+    return features, scored
+
+
+def _worst(scored: Sequence[_Scored]) -> dict[str, _Scored]:
+    worst: dict[str, _Scored] = {}
+    for each in scored:
+        for name, score in each.scores.items():
+            if name not in worst or score > worst[name].scores[name]:
+                worst[name] = each
+    return worst

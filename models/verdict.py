@@ -1,6 +1,7 @@
 """The verdict, as every interface returns it."""
 
 import hashlib
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Literal, Self
 
@@ -10,13 +11,27 @@ from memetag.models.assessment import Assessment, GateResult, Probability
 from memetag.models.bank.entry import Match
 from memetag.models.bundles.bundle import Bundle
 from memetag.models.errors import BadPost
-from memetag.models.policy import Decision, Policy, Scores
-from memetag.models.post import Envelope, Source, Timestamp
+from memetag.models.policy import Decision, Policy
+from memetag.models.post import Content, Envelope, Source, Timestamp
 from memetag.models.settings import ModelSettings
 
 FLAGGED: frozenset[Decision] = frozenset({"review", "block", "error"})
 BANK_REASONS = {"allow": "bank_allow", "review": "bank_near_match", "block": "bank_block"}
 BLOCK_HELD = "block_rate"
+
+
+class Scores(BaseModel):
+    """It has every score of the bundle, and always these two. Null is "not computed"."""
+
+    model_config = ConfigDict(extra="allow", json_schema_serialization_defaults_required=True)
+    __pydantic_extra__: dict[str, Probability | None] = Field(init=False)
+
+    harmful: Probability | None = Field(default=None, description="MemeTAG's, for memes.")
+    hate_speech: Probability | None = Field(default=None, description="From the words alone.")
+
+    def __getitem__(self, name: str) -> float | None:
+        scores: dict[str, float | None] = dict(self)
+        return scores[name]
 
 
 class Error(BaseModel):
@@ -42,12 +57,13 @@ class Verdict(BaseModel):
     labels: dict[str, str]
     tags: list[str]
     text: str | None = Field(description="The words in the picture; empty if it has none.")
+    overlay_text: str | None = Field(description="The post's own, which replaced OCR.")
     unexamined: list[str] = Field(description="What was left out of the judgement.")
-    match: Match | None = Field(default=None, description="The bank's entry that covers it.")
+    match: Match | None = Field(description="The bank's entry that covers it.")
     error: Error | None
     sha256: str | None
-    pdq: str | None = Field(default=None, description="The PDQ hash, as 64 hexadecimal digits.")
-    pdq_quality: int | None = Field(default=None, description="Under 50, too plain to match.")
+    pdq: str | None = Field(description="The PDQ hash, as 64 hexadecimal digits.")
+    pdq_quality: int | None = Field(description="Under 50, too plain to match.")
     model: str
     cached: bool = Field(description="Neither OCR nor an encoder ran for this post.")
     posted_at: Timestamp | None
@@ -67,39 +83,45 @@ class Judge(BaseModel):
 
     @classmethod
     def of(cls, bundle: Bundle, settings: ModelSettings) -> Self:
-        policy = Policy.of(settings, bundle.manifest.review_threshold)
+        policy = Policy.of(settings, bundle.manifest.thresholds)
         return cls(model=bundle.name, policy=policy, with_text=settings.verdict_text)
 
     def verdict(
         self,
         envelope: Envelope,
-        sha256: str | None,
+        content: Content | None,
         result: Assessment | BadPost,
         *,
         cached: bool = False,
         match: Match | None = None,
-        hold_blocks: bool = False,
+        holds: Callable[[bool], bool] = lambda model_blocks: False,
     ) -> Verdict:
-        """`hold_blocks` turns the model's block into review. The bank's stands."""
-        decision, reasons = self._decide(result, match, hold_blocks)
+        """`holds` is told whether the model blocks, and may turn that into review."""
+        decision, reasons = self._decide(result, match)
+        if holds(decision == "block" and reasons != [BANK_REASONS["block"]]):
+            decision, reasons = "review", [*reasons, BLOCK_HELD]
+        sha256 = content.sha256 if content else None
         found, error = Assessment() if isinstance(result, BadPost) else result, None
         if isinstance(result, BadPost) and decision == "error":
             error = Error(code=result.code, message=result.message)
         ruling = match and match.decision
-        identity = f"{envelope.source or envelope.id}\n{sha256}\n{decision}"
+        # A topic that is deleted and made again gives other posts the same source.
+        post = f"{envelope.source}\n{envelope.id}" if envelope.source else envelope.id
+        identity = f"{post}\n{sha256}\n{decision}"
         return Verdict(
             id=envelope.id,
             post_id=envelope.post_id,
             verdict_id=hashlib.sha256(identity.encode()).hexdigest()[:32],
             decision=decision,
             reasons=reasons,
-            risk=1.0 if ruling == "block" else found.risk,
+            risk=1.0 if ruling == "block" else self.policy.risk(found),
             is_meme=found.is_meme,
             gate=found.gate,
-            scores=Scores(**found.scores),
+            scores=Scores(**dict.fromkeys(self.policy.review) | found.scores),
             labels=found.labels,
             tags=list(found.tags) if self.with_text else [],  # tags often repeat the words
             text=found.text if self.with_text and found is result else None,
+            overlay_text=content.overlay_text if content and self.with_text else None,
             # A moderator who cleared the image saw all of it.
             unexamined=[] if ruling == "allow" else list(found.unexamined),
             match=match,
@@ -116,15 +138,13 @@ class Judge(BaseModel):
         )
 
     def _decide(
-        self, result: Assessment | BadPost, match: Match | None, hold_blocks: bool
+        self, result: Assessment | BadPost, match: Match | None
     ) -> tuple[Decision, list[str]]:
         if match and match.decision != "review":
             return match.decision, [BANK_REASONS[match.decision]]
         if isinstance(result, BadPost):
             return "error", [result.code]
         decision, reasons = self.policy.decide(result)
-        if decision == "block" and hold_blocks:
-            decision, reasons = "review", [*reasons, BLOCK_HELD]
         if not match:
             return decision, reasons
         if decision in FLAGGED:

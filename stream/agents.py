@@ -186,19 +186,13 @@ class Posts:
     def _verdict(self, post: _Post, content: Content, finding: Finding) -> Verdict:
         judge, result = finding.bundle.judge, finding.result
         match = self._replica.bank.match(content.sha256, result, content.overlay_text)
-        model_blocks = (
-            bool(judge.policy.block)
-            and isinstance(result, Assessment)
-            and (not match or match.decision == "review")
-            and judge.policy.decide(result)[0] == "block"
-        )
         return judge.verdict(
             post.envelope,
-            content.sha256,
+            content,
             result,
             cached=finding.cached,
             match=match,
-            hold_blocks=self._guard.holds(model_blocks),
+            holds=self._guard.holds,
         )
 
     async def _refuse(self, post: _Post, problem: BadPost) -> None:

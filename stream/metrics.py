@@ -111,7 +111,7 @@ def count(verdicts: Sequence[Verdict], publishing_seconds: float) -> None:
             DEAD_LETTERS.labels(verdict.error.code).inc()
         if verdict.match:
             BANK_MATCHES.labels(verdict.match.decision).inc()
-        for name, score in vars(verdict.scores).items():
+        for name, score in verdict.scores:
             if score is not None:
                 _scores(name, verdict.model).observe(score)
 
@@ -119,8 +119,9 @@ def count(verdicts: Sequence[Verdict], publishing_seconds: float) -> None:
 def count_outcome(outcome: Outcome, policy: Policy) -> None:
     for stage, seconds in outcome.seconds.items():
         STAGE.labels(stage).observe(seconds)
-    if (score := outcome.assessment.gated_out_score) is not None:
-        GATE_SAMPLES.labels("miss" if score >= policy.review["harmful"] else "harmless").inc()
+    if scores := outcome.assessment.gated_out:
+        missed = any(score >= policy.review[name] for name, score in scores.items())
+        GATE_SAMPLES.labels("miss" if missed else "harmless").inc()
 
 
 def name_bundles(current: str, shadow: str | None) -> None:

@@ -16,7 +16,7 @@ class TrainSettings(RuntimeSettings):
         default=0.15,
         gt=0,
         lt=1,
-        description="The share of harmless validation memes that the review threshold may flag.",
+        description="The share of harmless validation memes that the review thresholds may flag.",
     )
     encoder: str | None = Field(
         default=None,
@@ -25,9 +25,6 @@ class TrainSettings(RuntimeSettings):
     )
     gate_encoder: str | None = Field(
         default=None, description="The gate's encoder. By default, as for --encoder."
-    )
-    reread: bool = Field(
-        default=False, description="Read again the images that another release or device stored."
     )
     gate: Literal["siamese", "cca"] = Field(default="siamese", description="Which gate to train.")
     gate_recall: float = Field(

@@ -5,14 +5,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from memetag.models.bundles import bundle as files
 from memetag.models.bundles.bundle import Bundle, check_destination
-from memetag.models.bundles.manifest import Manifest
-from memetag.models.encoders.clip import Encoder, as_pretrained
+from memetag.models.detectors.paired import PairEncoders
+from memetag.models.encoders.clip import Clip, as_pretrained
 from memetag.models.errors import DataError
 from memetag.models.pipeline import Pipeline
-from memetag.models.policy import Policy
 from memetag.models.runtime.device import Runtime
+from memetag.models.settings import ModelSettings
+from memetag.models.verdict import Judge
 from memetag.trainer.data.datasets import read_datasets
 from memetag.trainer.data.examples import Example
 from memetag.trainer.data.samples import Progress, Sample, Sampler
@@ -24,6 +24,7 @@ from memetag.trainer.fit.gate import fit_gate, thumbnails
 from memetag.trainer.fit.keywords import keywords_for
 from memetag.trainer.fit.memetag import fit_memetag, split_memes
 from memetag.trainer.fit.text import fit_text
+from memetag.trainer.fit.thresholds import with_thresholds
 from memetag.trainer.settings import DEFAULT_ENCODER, TrainSettings
 
 log = logging.getLogger(__name__)
@@ -55,56 +56,46 @@ def train(
         raise DataError("The data has no harm labels and no non-memes: there is nothing to train.")
 
     runtime = Runtime.choose(settings)
-    sampler = Sampler.load(runtime, progress, any_reading=not settings.reread)
+    sampler = Sampler.load(runtime, progress)
     gate_encoder, meme_encoder = (
-        Encoder.load(name, runtime) for name in _encoders(base, settings, has_gate_data, has_memes)
+        Clip.load(name, runtime) for name in _encoders(base, settings, has_gate_data, has_memes)
     )
-    samples = _with_text(sampler.encode("Reading images", images, [gate_encoder]))
-    if reused := len(sampler.store.read_elsewhere):
-        log.info(
-            "%d images keep the text that another release or device read: see --reread.", reused
-        )
+    samples = _with_text(sampler.encode("Reading images", images, _both(gate_encoder)))
     samples = _split(samples, gate_encoder, settings.seed) if samples else []
 
+    fitted: list[Fitted] = []
     if has_gate_data:
         rows = [s for s in samples if s.example.meme is not None]
         rows += thumbnails([s for s in rows if s.example.split == "train"], gate_encoder, sampler)
-        gate = fit_gate(rows, gate_encoder, settings, progress)
-    elif base:
-        gate = Fitted(base.manifest.gate, _kept(base, files.GATE))
+        fitted.append(fit_gate(rows, gate_encoder, settings, progress))
 
     memes = [s for s in samples if _is_labelled_meme(s.example) and s.example.split != "test"]
     if has_memes:
         if meme_encoder is not gate_encoder:
-            memes = sampler.encode("Encoding memes", [s.example for s in memes], [meme_encoder])
+            memes = sampler.encode(
+                "Encoding memes", [s.example for s in memes], _both(meme_encoder)
+            )
         training, validation = split_memes(memes)
         keywords = keywords_for(training, meme_encoder, settings, sampler)
-        memetag = fit_memetag(training, validation, keywords, meme_encoder, settings, progress)
-    elif base:
-        memetag = Fitted(base.manifest.memetag, _kept(base, files.MEMETAG))
+        fitted.append(fit_memetag(training, validation, keywords, meme_encoder, settings, progress))
 
-    text = None
     if texts:
         texts = with_splits(texts, [(e.text or "").casefold() for e in texts], settings.seed)
         # The text model reads posters, charts and receipts too, so it must have seen some.
         others = (s for s in samples if s.example.meme is False and s.example.split == "train")
         jokes = _as_harmless_texts(s for s in memes if s.example.harmful is False)
-        text = fit_text(texts + _as_harmless_texts(others), jokes, settings, runtime, progress)
-    elif base and base.manifest.hate_speech:
-        kept = _kept(base, files.HATE_SPEECH, files.HATE_SPEECH_TOKENIZER)
-        text = Fitted(base.manifest.hate_speech, kept)
+        fitted.append(
+            fit_text(texts + _as_harmless_texts(others), jokes, settings, runtime, progress)
+        )
 
-    manifest = Manifest(
-        name=out.resolve().name,
-        gate=gate.part,
-        memetag=memetag.part,
-        hate_speech=text.part if text else None,
-        review_threshold=base.manifest.review_threshold if base else 1,
-        false_positive_rate=base.manifest.false_positive_rate if base else 0,
-    )
-    bundle = Bundle.of(manifest, gate.files | memetag.files | (text.files if text else {}))
-    if has_memes:
-        bundle = _with_threshold(bundle, memes, runtime, settings, progress)
+    bundle = _assembled(out.resolve().name, fitted, base)
+    pipeline = Pipeline(bundle, runtime, Judge.of(bundle, ModelSettings.model_construct()))
+    harmless = [s for s in memes if s.example.split == "val" and s.example.harmful is False]
+    found = assess(pipeline, harmless, progress) or [
+        pipeline.assess_words(e.text or "") for e in texts if e.split == "val" and not e.harmful
+    ]
+    new = [score for each in fitted for score in each.spec.scores]
+    bundle = with_thresholds(bundle, new, found, settings.false_positive_rate)
     bundle.save(out, model_card(bundle, base))
     return bundle
 
@@ -117,8 +108,9 @@ def _encoders(
     base: Bundle | None, settings: TrainSettings, new_gate: bool, new_memetag: bool
 ) -> tuple[str, str]:
     """A part that is kept keeps its encoder."""
-    gate = base.manifest.gate.encoder if base else settings.encoder or DEFAULT_ENCODER
-    memetag = base.manifest.memetag.encoder if base else DEFAULT_ENCODER
+    kept = {s.kind: str(s.options.get("encoder")) for s in base.manifest.detectors} if base else {}
+    gate = kept.get("gate", settings.encoder or DEFAULT_ENCODER)
+    memetag = kept.get("memetag", DEFAULT_ENCODER)
     for flag, wanted, current, retrained in (
         ("--gate-encoder", settings.gate_encoder, gate, new_gate),
         ("--encoder", settings.encoder, memetag, new_memetag),
@@ -131,20 +123,29 @@ def _encoders(
     )
 
 
-def _kept(base: Bundle, *names: str) -> dict[str, bytes]:
-    log.info("Keeping %s from %s.", names[0], base.name)
-    return {name: base.files[name] for name in names}
+def _both(clip: Clip) -> PairEncoders:
+    return PairEncoders(clip.picture, clip.text)
+
+
+def _assembled(name: str, fitted: Sequence[Fitted], base: Bundle | None) -> Bundle:
+    """The new detectors, and those of `base` that they do not replace."""
+    specs = {spec.name: spec for spec in base.manifest.detectors} if base else {}
+    files = dict(base.files) if base else {}
+    for each in fitted:
+        specs[each.spec.name] = each.spec
+        files |= each.files
+    return Bundle.of(name, list(specs.values()), files)
 
 
 def _with_text(samples: Sequence[Sample]) -> list[Sample]:
-    kept = [sample for sample in samples if sample.features.frames]
+    kept = [sample for sample in samples if sample.features.with_words]
     if len(kept) < len(samples):
         log.info("%d images have no text, so no model sees them.", len(samples) - len(kept))
     return kept
 
 
-def _split(samples: Sequence[Sample], encoder: Encoder, seed: int) -> list[Sample]:
-    groups = near_copies([sample.embedding(encoder) for sample in samples])
+def _split(samples: Sequence[Sample], encoder: Clip, seed: int) -> list[Sample]:
+    groups = near_copies([sample.pair(_both(encoder)) for sample in samples])
     examples = with_splits([sample.example for sample in samples], groups, seed)
     leaked = {samples[i].sha256: (examples[i], copy) for i, copy in leaks(examples, groups).items()}
     if leaked:
@@ -161,22 +162,3 @@ def _as_harmless_texts(samples: Iterable[Sample]) -> list[Example]:
         for sample in samples
         if not sample.example.harmful
     ]
-
-
-def _with_threshold(
-    bundle: Bundle,
-    memes: Sequence[Sample],
-    runtime: Runtime,
-    settings: TrainSettings,
-    progress: Progress,
-) -> Bundle:
-    """The lowest threshold that flags at most the stated share of harmless validation memes."""
-    harmless = [s for s in memes if s.example.split == "val" and s.example.harmful is False]
-    pipeline = Pipeline(bundle, runtime, Policy(review={}, block={}))
-    risks = sorted(found.risk or 0.0 for found in assess(pipeline, harmless, progress))
-    highest_allowed = risks[-1 - int(settings.false_positive_rate * len(risks))]
-    chosen = {
-        "review_threshold": min(1.0, round(highest_allowed + 1e-6, 6)),
-        "false_positive_rate": settings.false_positive_rate,
-    }
-    return replace(bundle, manifest=bundle.manifest.model_copy(update=chosen))

@@ -45,7 +45,8 @@ def list_bundles(
     damaged = False
     for name in state.bundles:
         try:
-            threshold = f"{registry.open(name).manifest.review_threshold:.3f}"
+            limits = registry.open(name).manifest.thresholds.values()
+            threshold = "/".join(dict.fromkeys(f"{limit:.3f}" for limit in limits))
         except BundleError as error:
             threshold, damaged = "DAMAGED", True
             stderr.print(printable(str(error)))

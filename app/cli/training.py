@@ -76,17 +76,12 @@ def train(
 
     kept = Bundle.open(base) if base else None
     bundle = trainer.train(data, out, kept, settings, progress, images or [])
-    manifest = bundle.manifest
     print(printable(f"{bundle.name} is in {out}"))
-    parts = {
-        "gate": manifest.gate,
-        "harmful": manifest.memetag,
-        "hate_speech": manifest.hate_speech,
-    }
-    for name, part in parts.items():
-        if part:
-            print(f"{name}: validation AUROC {part.validation['auroc']:.3f}")
-    print(f"review threshold: {manifest.review_threshold:.3f}")
+    for spec in bundle.manifest.detectors:
+        for name, score in spec.scores.items():
+            auroc = score.validation.get("auroc")
+            measured = f", validation AUROC {auroc:.3f}" if auroc else ""
+            print(f"{name}: threshold {score.threshold:.3f}{measured}")
 
 
 @with_settings

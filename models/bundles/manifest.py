@@ -1,63 +1,78 @@
-"""A bundle's manifest: what its weights are, how to read their scores, and where they came from."""
+"""A bundle's manifest: its detectors, how to read their scores, and where they came from."""
 
 import math
-from typing import Annotated, Literal
+from collections import Counter
+from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
 
 from memetag.models.assessment import Probability
 
+MEME = "meme"  # the gate's score. It is the verdict's `gate`, and is not among its `scores`.
 
-class _Model(BaseModel):
+FileName = Annotated[str, Field(pattern=r"^[\w][\w.-]*$")]
+Name = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,63}$")]  # it may be a metric's label
+# The frames that a detector sees: all of them, those with words, or those that pass the gate.
+Needs = Literal["picture", "words", "meme"]
+
+
+class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
 
-class Calibration(_Model):
-    """Platt scaling, fitted on validation data."""
+class Calibration(Frozen):
+    """Platt scaling, fitted on validation data. By default, a margin is read as a logit."""
 
-    slope: float
-    intercept: float
+    slope: float = 1
+    intercept: float = 0
 
     def __call__(self, margin: float) -> float:
         return round(0.5 + 0.5 * math.tanh((self.slope * margin + self.intercept) / 2), 6)
 
 
-class Part(_Model):
-    calibration: Calibration
-    trained_on: dict[str, int]  # training rows by source
-    validation: dict[str, float]
+class Score(Frozen):
+    threshold: Probability  # for review; or, for the gate, to pass
+    calibration: Calibration = Calibration()
+    false_positive_rate: Probability | None = None  # on harmless validation rows, at the threshold
+    validation: dict[str, float] = {}
 
 
-class GatePart(Part):
-    kind: Literal["siamese", "cca"]
-    encoder: str
-    width: PositiveInt
-    threshold: Probability
-    memes_are: Literal["near", "far"]
-    components: int = 0  # of the CCA gate
-    support_vectors: int = 0
+class DetectorSpec(Frozen):
+    name: Name  # its stage in the metrics
+    kind: str  # the class that runs it
+    needs: Needs
+    scores: dict[Name, Score] = Field(min_length=1)
+    files: list[FileName] = []
+    options: dict[str, JsonValue] = {}  # whatever else its kind needs
+    about: str = ""  # for the model card
+    trained_on: dict[str, int] = {}  # training rows by source
 
 
-class MemeTagPart(Part):
-    encoder: str
-    width: PositiveInt
-    shared_width: PositiveInt
-    tasks: dict[str, list[str]]  # the classes of each, in the order of the heads
-    tags: list[str]
-    keywords_from: str
-
-
-class HateSpeechPart(Part):
-    base_model: str
-    window: PositiveInt  # in tokens
-
-
-class Manifest(_Model):
-    format_version: Literal[1] = 1
+class Manifest(Frozen):
+    format_version: Literal[2] = 2
     name: str
-    gate: GatePart
-    memetag: MemeTagPart
-    hate_speech: HateSpeechPart | None
-    review_threshold: Probability
-    false_positive_rate: Probability  # that the threshold was chosen for
-    checksums: dict[Annotated[str, Field(pattern=r"^[\w][\w.-]*$")], str] = {}  # sha256 by file
+    detectors: list[DetectorSpec]
+    checksums: dict[FileName, str] = {}  # sha256 by file
+
+    @model_validator(mode="after")
+    def _distinct(self) -> Self:
+        names = Counter(f"detector {spec.name}" for spec in self.detectors)
+        names.update(f"score {score}" for spec in self.detectors for score in spec.scores)
+        if twice := [name for name, count in names.items() if count > 1]:
+            raise ValueError(f"the {twice[0]} is listed twice")
+        if not self.scores or "unexamined" in self.scores:
+            raise ValueError("a bundle needs a score, and none may be called unexamined")
+        return self
+
+    @property
+    def gate(self) -> DetectorSpec | None:
+        return next((spec for spec in self.detectors if MEME in spec.scores), None)
+
+    @property
+    def scores(self) -> dict[str, Score]:
+        """Those that a verdict can have."""
+        return {n: s for spec in self.detectors for n, s in spec.scores.items() if n != MEME}
+
+    @property
+    def thresholds(self) -> dict[str, float]:
+        return {name: score.threshold for name, score in self.scores.items()}

@@ -3,20 +3,52 @@
 CLIP's towers stand in for the paper's VGG-16 and sentence encoder.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from memetag.models.features import Embedding
-from memetag.models.layers import Standardise
+from memetag.models.bundles.manifest import MEME, DetectorSpec
+from memetag.models.detectors.detector import Finding
+from memetag.models.detectors.paired import Pair, PairDetector, PairOptions, Standardise, filled
+from memetag.models.runtime.device import Runtime
 
 
-def gate_inputs(embeddings: Sequence[Embedding]) -> tuple[Tensor, Tensor]:
+class Gate(PairDetector):
+    kind = "gate"
+
+    class Options(PairOptions):
+        kind: Literal["siamese", "cca"]
+        memes_are: Literal["near", "far"]
+        components: int = 0  # of the CCA gate
+        support_vectors: int = 0
+
+    def __init__(self, spec: DetectorSpec, files: Mapping[str, bytes], runtime: Runtime) -> None:
+        super().__init__(spec, files, runtime)
+        options = self.Options.model_validate(spec.options)
+
+        def build() -> nn.Module:
+            if options.kind == "siamese":
+                return SiameseGate(options.width)
+            return CcaSvmGate(options.width, options.components, options.support_vectors)
+
+        self._device = runtime.device
+        self.network = filled(build, files[spec.files[0]]).to(runtime.device)
+
+    def findings(self, pairs: list[Pair]) -> list[Finding]:
+        margins, distances = self.network(*(x.to(self._device) for x in gate_inputs(pairs)))
+        return [
+            Finding({MEME: margin}, distance=round(distance, 4))
+            for margin, distance in zip(margins.tolist(), distances.tolist(), strict=True)
+        ]
+
+
+def gate_inputs(pairs: Sequence[Pair]) -> tuple[Tensor, Tensor]:
     """A row for each picture. The gate takes a long text as the mean of its windows."""
-    image = np.stack([e.image for e in embeddings], dtype=np.float32)
-    text = np.stack([e.text.mean(axis=0, dtype=np.float32) for e in embeddings])
+    image = np.stack([pair.image for pair in pairs], dtype=np.float32)
+    text = np.stack([pair.text.mean(axis=0, dtype=np.float32) for pair in pairs])
     return torch.from_numpy(image), nn.functional.normalize(torch.from_numpy(text), dim=-1)
 
 

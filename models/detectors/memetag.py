@@ -4,27 +4,63 @@ Reconstruction".
 Numbers in brackets are the paper's equations. Sizes that it leaves open are MemeCLIP's.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
+from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from memetag.models.features import Embedding
-from memetag.models.layers import Standardise
+from memetag.models.bundles.manifest import DetectorSpec
+from memetag.models.detectors.detector import Finding
+from memetag.models.detectors.paired import Pair, PairDetector, PairOptions, Standardise, filled
+from memetag.models.runtime.device import Runtime
 
 HARMFUL = "harmful"  # the task behind the score; it is always first, with the classes no and yes
 _ALPHA = 0.2
 _SCALE = 30.0
 _ROWS_AT_ONCE = 1024  # a long text on many frames makes thousands
+_TAGS = 5
 
 
-def window_inputs(embeddings: Sequence[Embedding]) -> tuple[Tensor, Tensor, list[int]]:
+class MemeTagDetector(PairDetector):
+    kind = "memetag"
+
+    class Options(PairOptions):
+        shared_width: PositiveInt
+        tasks: dict[str, list[str]]  # the classes of each, in the order of the heads
+        tags: list[str]
+
+    def __init__(self, spec: DetectorSpec, files: Mapping[str, bytes], runtime: Runtime) -> None:
+        super().__init__(spec, files, runtime)
+        options = self.options = self.Options.model_validate(spec.options)
+        classes = [len(names) for names in options.tasks.values()]
+        self.network = filled(
+            lambda: MemeTag(options.width, options.shared_width, classes, len(options.tags)),
+            files[spec.files[0]],
+        ).to(runtime.device)
+
+    def findings(self, pairs: list[Pair]) -> list[Finding]:
+        margins, cosines, tag = self.network.worst_windows(pairs)
+        nearest = self.network.nearest_tags(tag, _TAGS).tolist()
+        tasks = list(zip(self.options.tasks.items(), cosines, strict=True))[1:]
+        score = self.spec.scores[HARMFUL]
+        findings = []
+        for row, margin in enumerate(margins.tolist()):
+            labels = {task: classes[int(found[row].argmax())] for (task, classes), found in tasks}
+            if score.calibration(margin) < score.threshold:
+                labels.pop("target", None)  # it is learnt from harmful memes, and others have none
+            tags = tuple(self.options.tags[i] for i in nearest[row])
+            findings.append(Finding({HARMFUL: margin}, labels, tags))
+        return findings
+
+
+def window_inputs(pairs: Sequence[Pair]) -> tuple[Tensor, Tensor, list[int]]:
     """A row for each window of each text, beside its picture, and the count for each picture."""
-    counts = [len(e.text) for e in embeddings]
-    image = np.stack([e.image for e in embeddings], dtype=np.float32).repeat(counts, axis=0)
-    text = np.concatenate([e.text for e in embeddings], dtype=np.float32)
+    counts = [len(pair.text) for pair in pairs]
+    image = np.stack([pair.image for pair in pairs], dtype=np.float32).repeat(counts, axis=0)
+    text = np.concatenate([pair.text for pair in pairs], dtype=np.float32)
     return torch.from_numpy(image), torch.from_numpy(text), counts
 
 
@@ -94,9 +130,9 @@ class MemeTag(nn.Module):
         tag = functional.normalize(self.reconstruction(fused), dim=-1)
         return [head(hidden) for head in self.heads], tag
 
-    def worst_windows(self, embeddings: Sequence[Embedding]) -> tuple[Tensor, list[Tensor], Tensor]:
+    def worst_windows(self, pairs: Sequence[Pair]) -> tuple[Tensor, list[Tensor], Tensor]:
         """The margin of harm, the cosines and the tag of each picture's most harmful window."""
-        image, text, counts = window_inputs(embeddings)
+        image, text, counts = window_inputs(pairs)
         device = self.tag_centre.device
         chunks = zip(
             torch.split(image, _ROWS_AT_ONCE), torch.split(text, _ROWS_AT_ONCE), strict=True

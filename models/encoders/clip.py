@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -11,10 +10,10 @@ from typing import Self
 import numpy as np
 from pydantic import BaseModel
 
+from memetag.models.encoders.encoder import PictureEncoder, TextEncoder
 from memetag.models.encoders.tokens import Windows
 from memetag.models.errors import SetupError
-from memetag.models.features import Vectors
-from memetag.models.images.decoding import Picture, resize
+from memetag.models.images.decoding import resize
 from memetag.models.runtime.device import Runtime, fingerprint
 from memetag.models.runtime.gpu.batched import BatchedNetwork
 from memetag.models.runtime.network import Array, CpuNetwork, EightBits, Network
@@ -23,7 +22,7 @@ log = logging.getLogger(__name__)
 
 _CONVERSION = 1  # raise it when the conversion or the preprocessing changes
 _SENTENCE = "when the meeting that could have been an email runs over"
-_AS_FOR_CLIP: tuple[EightBits, EightBits] = ("all", "most")  # in the image and text towers
+_SECONDS_FOR_EACH_TOKEN = 2.2e-4
 _GPU_BATCH = 256
 _LENGTH_STEP = 16  # texts are padded to a multiple of this, so that a GPU finds equal shapes
 
@@ -33,19 +32,14 @@ class _Shapes(BaseModel):
     context: int
     padding_id: int
     causal: bool
-    eight_bits: tuple[EightBits, EightBits] = _AS_FOR_CLIP
+    eight_bits: tuple[EightBits, EightBits] = ("none", "none")  # in the image and text towers
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Encoder:
+class Clip:
     name: str
-    fingerprint: str
-    runtime: Runtime
-    _shapes: _Shapes
-    _windows: Windows
-    _length_step: int
-    _image: Network
-    _text: Network
+    picture: PictureEncoder
+    text: TextEncoder  # a row for each window
 
     @classmethod
     @lru_cache(maxsize=3)  # the gate, MemeTAG and a candidate bundle often name the same one
@@ -77,39 +71,32 @@ class Encoder:
             shapes = _Shapes.model_validate_json((folder / "shapes.json").read_bytes())
             windows = Windows.load(folder / "tokenizer.json", shapes.context)
             image, text = CpuNetwork(folder / "image.onnx"), CpuNetwork(folder / "text.onnx")
-        step = _LENGTH_STEP if runtime.batched else 1
-        unusual = () if shapes.eight_bits == _AS_FOR_CLIP else shapes.eight_bits
+        step = shapes.context if not shapes.causal else _LENGTH_STEP if runtime.batched else 1
+
+        def padded(ids: Array) -> Array:
+            padding = min(-len(ids) % step, shapes.context - len(ids))
+            return np.pad(ids, (0, padding), constant_values=shapes.padding_id)
+
+        form = (weights, runtime.device, runtime.batched, shapes.eight_bits)
         return cls(
             name=name,
-            fingerprint=fingerprint(weights, runtime.device, runtime.batched, *unusual),
-            runtime=runtime,
-            _shapes=shapes,
-            _windows=windows,
-            _length_step=step if shapes.causal else shapes.context,
-            _image=image,
-            _text=text,
+            picture=PictureEncoder(
+                fingerprint=fingerprint("picture", *form), side=shapes.side, network=image
+            ),
+            text=TextEncoder(
+                fingerprint=fingerprint("text", *form),
+                tokenise=lambda words: [padded(window) for window in windows(words)],
+                network=text,
+                seconds_for_each_token=_SECONDS_FOR_EACH_TOKEN,
+            ),
         )
-
-    def image(self, picture: Picture) -> Vectors:
-        # Squeezed to a square, since a centre crop would cut off the caption.
-        square = resize(picture, self._shapes.side, self._shapes.side)
-        vector: Vectors = _checked(self._image([square]))[0]
-        return vector
-
-    def text(self, text: str) -> Vectors:
-        """A row for each window of the text."""
-        return _checked(self._text([self._padded(window) for window in self._windows(text)]))
-
-    def _padded(self, ids: Array) -> Array:
-        padding = min(-len(ids) % self._length_step, self._shapes.context - len(ids))
-        return np.pad(ids, (0, padding), constant_values=self._shapes.padding_id)
 
 
 def as_pretrained(name: str) -> str:
     """The name under which to train on an encoder: with the activation that its weights need.
 
     open_clip also takes `ViT-B-32/openai`, and runs it with GELU where it learnt with QuickGELU.
-    `Encoder.load` takes a name as it stands, since a bundle's heads have learnt those vectors.
+    `Clip.load` takes a name as it stands, since a bundle's heads have learnt those vectors.
     """
     architecture, _, pretrained = name.partition("/")
     if architecture.endswith("-quickgelu"):
@@ -119,13 +106,6 @@ def as_pretrained(name: str) -> str:
     if open_clip.get_pretrained_cfg(architecture, pretrained).get("quick_gelu"):
         return f"{architecture}-quickgelu/{pretrained}"
     return name
-
-
-def _checked(rows: Sequence[Array]) -> Vectors:
-    vectors = np.stack(rows).astype(np.float16)
-    if not np.isfinite(vectors).all():
-        raise FloatingPointError("The encoder gave a value that is not finite.")
-    return vectors
 
 
 def _identity(pretrained: str) -> str:

@@ -25,13 +25,13 @@ from memetag.models.ocr.networks import OcrNetworks
 from memetag.models.runtime.device import fingerprint
 from memetag.models.runtime.network import Array
 
-_READING = 3  # raise it when any step from a post's bytes to its text changes what is read
+_READING = 4  # raise it when any step from a post's bytes to its text changes what is read
 
 _CLASSIFIER_WIDTH = 192
 _SECONDS_FOR_EACH_LINE = 1e-3  # in the recogniser however short it is, or in the classifier
 _SECONDS_FOR_EACH_PIXEL = 0.45e-6  # of a full strip
 _LOW_STRIP_COST = 0.7  # against a full one
-_SHARE_FOR_LINES = 0.65  # of what is left of the budget; the rest is for encoding their words
+_SHARE_FOR_LINES = 0.8  # of what is left of the budget; the rest is for later frames
 _LEGIBLE = 0.5  # PP-OCR's own bound on a line's mean confidence
 _TINY = 16  # a line's height in the picture
 _SURE = 0.9

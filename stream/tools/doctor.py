@@ -137,7 +137,7 @@ def _bundle(settings: WorkerSettings) -> Iterator[Finding]:
 
 def _policy(settings: WorkerSettings) -> Iterator[Finding]:
     Policy.of(settings, bundle_threshold=0.5)  # a bad file is told even if the bundle is bad too
-    policy = Policy.of(settings, chosen_bundle(settings).manifest.review_threshold)
+    policy = Policy.of(settings, chosen_bundle(settings).manifest.thresholds)
     limits = [
         f"{action} {score} from {threshold:.3g}"
         for action, thresholds in (("review", policy.review), ("block", policy.block))

@@ -9,13 +9,12 @@ from typing import Self
 
 from PIL import Image
 
-from memetag.models.encoders.clip import Encoder
+from memetag.models.detectors.paired import Pair, PairEncoders
+from memetag.models.encoders.encoder import Encoder
 from memetag.models.errors import BadPost
-from memetag.models.features import Embedding, Features
+from memetag.models.features import Features
 from memetag.models.images.decoding import pictures
 from memetag.models.images.files import read_image
-from memetag.models.ocr.networks import OcrNetworks
-from memetag.models.ocr.reader import Ocr
 from memetag.models.post import Content
 from memetag.models.runtime.device import Runtime
 from memetag.trainer.data.datasets import report
@@ -32,10 +31,9 @@ class Sample:
     sha256: str
     features: Features
 
-    def embedding(self, encoder: Encoder) -> Embedding:
+    def pair(self, encoders: PairEncoders) -> Pair:
         """Of the frame with the most text."""
-        frame = max(self.features.frames, key=lambda frame: len(frame.text))
-        return frame.embeddings[encoder.fingerprint]
+        return encoders.pair(max(self.features.frames, key=lambda frame: len(frame.text)))
 
 
 def content_of(example: Example) -> Content:
@@ -60,10 +58,8 @@ class Sampler:
     progress: Progress
 
     @classmethod
-    def load(cls, runtime: Runtime, progress: Progress, *, any_reading: bool = False) -> Self:
-        ocr = Ocr(OcrNetworks.load(runtime))
-        store = FeatureStore(runtime.cache_dir, ocr, any_reading=any_reading)
-        return cls(store=store, threads=runtime.threads, progress=progress)
+    def load(cls, runtime: Runtime, progress: Progress) -> Self:
+        return cls(store=FeatureStore(runtime), threads=runtime.threads, progress=progress)
 
     def encode(
         self,

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
 
 from memetag.models.detectors.gate import gate_inputs
-from memetag.models.features import Embedding
+from memetag.models.detectors.paired import Pair
 from memetag.trainer.data.examples import Example, Split
 
 # Cosines of CLIP's vectors. Another caption on the same template is another meme.
@@ -17,16 +17,16 @@ _SAME_PICTURE, _SAME_WORDS = 0.90, 0.90
 _ROWS_AT_ONCE = 1024
 
 
-def near_copies(embeddings: Sequence[Embedding]) -> list[int]:
+def near_copies(pairs: Sequence[Pair]) -> list[int]:
     """A group number for each: equal for images that are, by some chain, near-copies."""
-    groups = DisjointSet(range(len(embeddings)))
-    image, text = (x.numpy() for x in gate_inputs(embeddings))
+    groups = DisjointSet(range(len(pairs)))
+    image, text = (x.numpy() for x in gate_inputs(pairs))
     for start in range(0, len(image), _ROWS_AT_ONCE):
         rows = slice(start, start + _ROWS_AT_ONCE)
         close = (image[rows] @ image.T >= _SAME_PICTURE) & (text[rows] @ text.T >= _SAME_WORDS)
         for row, other in np.argwhere(close).tolist():
             groups.merge(start + row, other)
-    return [groups[i] for i in range(len(embeddings))]
+    return [groups[i] for i in range(len(pairs))]
 
 
 def with_splits(

@@ -11,7 +11,7 @@ from memetag.models.assessment import Assessment
 from memetag.models.detectors.memetag import HARMFUL
 from memetag.models.errors import BadPost, DataError
 from memetag.models.job import Job
-from memetag.models.pipeline import HATE_SPEECH, Pipeline
+from memetag.models.pipeline import Pipeline
 from memetag.models.policy import Decision
 from memetag.models.verdict import FLAGGED, Judge
 from memetag.trainer.data.datasets import read_datasets
@@ -41,7 +41,7 @@ class Case:
     @property
     def risk(self) -> float:
         """What is not scored, such as a meme that the gate drops, counts as found harmless."""
-        return self.assessment.risk or 0.0
+        return max(self.assessment.scores.values(), default=0.0)
 
 
 class Evaluation(BaseModel):
@@ -88,7 +88,7 @@ def judge_examples(
     examples: Sequence[Example], pipeline: Pipeline, progress: Progress
 ) -> list[Case]:
     images = [example for example in examples if example.image]
-    encoders = [pipeline.gate_encoder, pipeline.meme_encoder]
+    encoders = pipeline.encoders("words", "meme")
     samples = Sampler.load(pipeline.runtime, progress).encode("Reading images", images, encoders)
     found: list[tuple[Example, Sample | None, Assessment]] = [
         (sample.example, sample, assessment)
@@ -97,9 +97,7 @@ def judge_examples(
     texts = [example for example in examples if not example.image]
     with progress("Scoring texts", len(texts)) as advance:
         for example in texts:
-            text = example.text or ""
-            if (score := pipeline.heads.hate_speech(text)) is not None:
-                scored = Assessment(text=text, scores={HATE_SPEECH: score}, risk=score)
+            if (scored := pipeline.assess_words(example.text or "")).scores:
                 found.append((example, None, scored))
             advance()
     if not found:

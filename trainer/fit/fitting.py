@@ -2,9 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypedDict, TypeVar
 
 import numpy as np
 import torch
@@ -13,27 +12,19 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
-from memetag.models.bundles.manifest import Calibration, Part
+from memetag.models.bundles.manifest import Calibration, DetectorSpec, Score
 from memetag.models.errors import DataError
 from memetag.trainer.data.examples import Example
 from memetag.trainer.data.samples import Progress
-
-_Part = TypeVar("_Part", bound=Part, covariant=True)
 
 _FEWEST_STEPS = 400  # a small data set gets more passes, up to `_MOST_EPOCHS`
 _MOST_EPOCHS = 70
 
 
 @dataclass(frozen=True)
-class Fitted(Generic[_Part]):
-    part: _Part
-    files: dict[str, bytes]
-
-
-class Provenance(TypedDict):
-    calibration: Calibration
-    trained_on: dict[str, int]
-    validation: dict[str, float]
+class Fitted:
+    spec: DetectorSpec
+    files: Mapping[str, bytes]
 
 
 def optimise(
@@ -77,19 +68,21 @@ def require_both(what: str, train: Iterable[bool | None], val: Iterable[bool | N
             )
 
 
-def provenance(
-    train: Iterable[Example], margins: Sequence[float], labels: Sequence[bool | None]
-) -> Provenance:
-    """From the training rows, and the margins and labels of the validation rows."""
+def calibrated(margins: Sequence[float], labels: Sequence[bool | None]) -> Score:
+    """From the validation rows. Until its threshold is set, the score flags nothing."""
     x, y = np.array(margins), np.array(labels, bool)
     spread = float(x.std()) or 1.0
     # The penalty keeps the slope finite where a small validation set is separable.
     fit = LogisticRegression(C=10).fit((x / spread)[:, None], y)
-    return Provenance(
+    return Score(
+        threshold=1,
         calibration=Calibration(slope=fit.coef_[0, 0] / spread, intercept=fit.intercept_[0]),
-        trained_on=dict(Counter(example.source for example in train)),
         validation={"rows": len(y), "auroc": round(roc_auc_score(y, x), 4)},
     )
+
+
+def by_source(examples: Iterable[Example]) -> dict[str, int]:
+    return dict(Counter(example.source for example in examples))
 
 
 def of_split(examples: Iterable[Example], split: str) -> list[Example]:

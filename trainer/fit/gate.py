@@ -14,59 +14,69 @@ from sklearn.svm import SVC
 from torch import Tensor
 from torch.nn import functional
 
-from memetag.models.bundles.bundle import GATE
-from memetag.models.bundles.manifest import GatePart
-from memetag.models.detectors.gate import CcaSvmGate, SiameseGate, gate_inputs
-from memetag.models.encoders.clip import Encoder
-from memetag.models.heads import serialise
+from memetag.models.bundles.manifest import MEME, DetectorSpec
+from memetag.models.detectors.gate import CcaSvmGate, Gate, SiameseGate, gate_inputs
+from memetag.models.detectors.paired import PairEncoders, serialise
+from memetag.models.encoders.clip import Clip
 from memetag.models.post import Content
 from memetag.trainer.data.examples import Example
 from memetag.trainer.data.samples import Progress, Sample, Sampler, content_of, shrunk
-from memetag.trainer.fit.fitting import Fitted, optimise, provenance, require_both
+from memetag.trainer.fit.fitting import Fitted, by_source, calibrated, optimise, require_both
 from memetag.trainer.settings import TrainSettings
 
+_FILE = "gate.safetensors"
 _COMPONENTS = 30
 _THUMBNAIL_SIDES = (224, 400)
 
 
 def fit_gate(
-    samples: Sequence[Sample], encoder: Encoder, settings: TrainSettings, progress: Progress
-) -> Fitted[GatePart]:
+    samples: Sequence[Sample], encoder: Clip, settings: TrainSettings, progress: Progress
+) -> Fitted:
     train, val = ([s for s in samples if s.example.split == split] for split in ("train", "val"))
     labels, truth = ([s.example.meme for s in split] for split in (train, val))
     require_both("memes", labels, truth)
+    both = PairEncoders(encoder.picture, encoder.text)
     torch.manual_seed(settings.seed)
-    image, text = gate_inputs([s.embedding(encoder) for s in train])
-    held_out = gate_inputs([s.embedding(encoder) for s in val])
+    image, text = gate_inputs([s.pair(both) for s in train])
+    held_out = gate_inputs([s.pair(both) for s in val])
     gate: SiameseGate | CcaSvmGate
     if settings.gate == "siamese":
         # Training settles on a side within its first steps, whether or not it is the better one.
-        both = [fit_siamese(image, text, torch.tensor(labels), side, progress) for side in (1, -1)]
-        gate, sizes = max(both, key=lambda g: roc_auc_score(truth, g(*held_out)[0])), (0, 0)
+        sides = [fit_siamese(image, text, torch.tensor(labels), side, progress) for side in (1, -1)]
+        gate, sizes = max(sides, key=lambda g: roc_auc_score(truth, g(*held_out)[0])), (0, 0)
     else:
         gate = fit_cca_svm(image, text, torch.tensor(labels))
         sizes = gate.image.out_features, len(gate.support)
 
     margins, distances = (x.numpy() for x in gate(*held_out))
     is_meme = np.array(truth, bool)
-    found = provenance((s.example for s in train), margins.tolist(), truth)
+    found = calibrated(margins.tolist(), truth)
     lowest = np.quantile(margins[is_meme], 1 - settings.gate_recall)
-    part = GatePart(
+    options = Gate.Options(
         kind=settings.gate,
         encoder=encoder.name,
         width=image.shape[1],
-        # A meme that is dropped is never scored, so the gate errs towards passing.
-        threshold=min(0.5, found["calibration"](float(lowest))),
         memes_are="near" if distances[is_meme].mean() < distances[~is_meme].mean() else "far",
         components=sizes[0],
         support_vectors=sizes[1],
-        **found,
     )
     precision = torch.float16 if settings.gate == "siamese" else torch.float32
-    return Fitted(part, {GATE: serialise(gate, precision)})
+    # A meme that is dropped is never scored, so the gate errs towards passing.
+    threshold = min(0.5, found.calibration(float(lowest)))
+    spec = DetectorSpec(
+        name="gate",
+        kind=Gate.kind,
+        needs="words",
+        scores={MEME: found.model_copy(update={"threshold": threshold})},
+        files=[_FILE],
+        options=options.model_dump(),
+        about=f"A {settings.gate} gate on {encoder.name}; memes are its {options.memes_are} side",
+        trained_on=by_source(s.example for s in train),
+    )
+    return Fitted(spec, {_FILE: serialise(gate, precision)})
 
 
-def thumbnails(samples: Sequence[Sample], encoder: Encoder, sampler: Sampler) -> list[Sample]:
+def thumbnails(samples: Sequence[Sample], encoder: Clip, sampler: Sampler) -> list[Sample]:
     """Small copies of the non-memes: scraped memes are often thumbnails, and size is no clue."""
 
     def thumbnail(example: Example) -> Content:
@@ -75,8 +85,8 @@ def thumbnails(samples: Sequence[Sample], encoder: Encoder, sampler: Sampler) ->
         return replace(content, image=shrunk(content, side))
 
     others = [s.example for s in samples if not s.example.meme]
-    small = sampler.encode("Reading thumbnails", others, [encoder], thumbnail)
-    return [sample for sample in small if sample.features.frames]
+    small = sampler.encode("Reading thumbnails", others, [encoder.picture, encoder.text], thumbnail)
+    return [sample for sample in small if sample.features.with_words]
 
 
 def fit_siamese(

@@ -11,7 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
-from memetag.models.encoders.clip import Encoder
+from memetag.models.budget import Budget
+from memetag.models.detectors.paired import PairEncoders
+from memetag.models.encoders.clip import Clip
 from memetag.models.errors import DataError
 from memetag.models.tables import text_lines
 from memetag.trainer.data.samples import Sample, Sampler, content_of, shrunk
@@ -48,7 +50,7 @@ class Keywords:
 
 
 def keywords_for(
-    samples: Sequence[Sample], encoder: Encoder, settings: TrainSettings, sampler: Sampler
+    samples: Sequence[Sample], encoder: Clip, settings: TrainSettings, sampler: Sampler
 ) -> Keywords:
     def from_clip() -> list[list[str]]:
         return _nearest(samples, encoder, _read_vocabulary(settings.vocabulary or _VOCABULARY))
@@ -95,13 +97,13 @@ def keywords_in(answer: str) -> list[str]:
     return [word for word in re.findall(r"[^\W\d_]{3,}", answer.casefold()) if word not in _FILLER]
 
 
-def embed_words(words: Sequence[str], encoder: Encoder) -> NDArray[np.float32]:
+def embed_words(words: Sequence[str], encoder: Clip) -> NDArray[np.float32]:
     return np.stack([_embed(word, encoder) for word in words], dtype=np.float32)
 
 
 @lru_cache(maxsize=20_000)
-def _embed(word: str, encoder: Encoder) -> NDArray[np.float16]:
-    vector: NDArray[np.float16] = encoder.text(word)[0]
+def _embed(word: str, encoder: Clip) -> NDArray[np.float16]:
+    vector: NDArray[np.float16] = encoder.text([word], Budget())[0][0]
     return vector
 
 
@@ -112,8 +114,9 @@ def _read_vocabulary(file: Path) -> list[str]:
     return words
 
 
-def _nearest(samples: Sequence[Sample], encoder: Encoder, words: list[str]) -> list[list[str]]:
-    images = np.stack([sample.embedding(encoder).image for sample in samples], dtype=np.float32)
+def _nearest(samples: Sequence[Sample], encoder: Clip, words: list[str]) -> list[list[str]]:
+    both = PairEncoders(encoder.picture, encoder.text)
+    images = np.stack([sample.pair(both).image for sample in samples], dtype=np.float32)
     # Without the centring, a few words that are near every meme would be everyone's keywords.
     similarity = (images - images.mean(axis=0)) @ embed_words(words, encoder).T
     return [[words[i] for i in row[:KEYWORDS]] for row in np.argsort(-similarity, axis=1)]

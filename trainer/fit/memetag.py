@@ -7,19 +7,24 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from memetag.models.bundles.bundle import MEMETAG
-from memetag.models.bundles.manifest import MemeTagPart
-from memetag.models.detectors.memetag import HARMFUL, ArcFace, MemeTag, window_inputs
-from memetag.models.encoders.clip import Encoder
-from memetag.models.heads import serialise
-from memetag.models.layers import Standardise
+from memetag.models.bundles.manifest import DetectorSpec
+from memetag.models.detectors.memetag import (
+    HARMFUL,
+    ArcFace,
+    MemeTag,
+    MemeTagDetector,
+    window_inputs,
+)
+from memetag.models.detectors.paired import PairEncoders, Standardise, serialise
+from memetag.models.encoders.clip import Clip
 from memetag.trainer.data.samples import Progress, Sample
 from memetag.trainer.fit.atin import fit_atin
-from memetag.trainer.fit.fitting import Fitted, optimise, provenance, require_both
+from memetag.trainer.fit.fitting import Fitted, by_source, calibrated, optimise, require_both
 from memetag.trainer.fit.keywords import KEYWORDS, PADDING, Keywords, embed_words
 from memetag.trainer.fit.tasks import Tasks, classification_loss
 from memetag.trainer.settings import TrainSettings
 
+_FILE = "memetag.safetensors"
 _SHARED_WIDTH = 1024
 _MOST_TAGS = 2000
 
@@ -36,10 +41,11 @@ def fit_memetag(
     train: Sequence[Sample],
     val: Sequence[Sample],
     keywords: Keywords,
-    encoder: Encoder,
+    encoder: Clip,
     settings: TrainSettings,
     progress: Progress,
-) -> Fitted[MemeTagPart]:
+) -> Fitted:
+    both = PairEncoders(encoder.picture, encoder.text)
     torch.manual_seed(settings.seed)
     examples = [sample.example for sample in train]
     tasks = Tasks.of(examples)
@@ -47,7 +53,7 @@ def fit_memetag(
     targets, tags, tag_vectors = _tag_targets(keywords, encoder, tasks, labels, settings, progress)
 
     # Each window of a long text is a row, and together they weigh as one meme.
-    image, text, counts = window_inputs([sample.embedding(encoder) for sample in train])
+    image, text, counts = window_inputs([sample.pair(both) for sample in train])
     meme = torch.arange(len(train)).repeat_interleave(torch.tensor(counts))
     weights = 1 / torch.tensor(counts)[meme]
 
@@ -75,18 +81,26 @@ def fit_memetag(
     network.tag_vectors.copy_(tag_vectors)
     network.tag_centre.copy_(network(image, text)[1].mean(dim=0))
 
-    margins, _, _ = network.worst_windows([sample.embedding(encoder) for sample in val])
-    part = MemeTagPart(
+    margins, _, _ = network.worst_windows([sample.pair(both) for sample in val])
+    options = MemeTagDetector.Options(
         encoder=encoder.name,
         width=image.shape[1],
         shared_width=_SHARED_WIDTH,
         tasks=tasks.classes,
         tags=tags if settings.reconstruction else [],  # an untrained reconstruction names noise
-        keywords_from=keywords.origin,
-        **provenance(examples, margins.tolist(), [sample.example.harmful for sample in val]),
     )
-    network.tag_vectors = network.tag_vectors[: len(part.tags)]
-    return Fitted(part, {MEMETAG: serialise(network)})
+    network.tag_vectors = network.tag_vectors[: len(options.tags)]
+    spec = DetectorSpec(
+        name="memetag",
+        kind=MemeTagDetector.kind,
+        needs="meme",
+        scores={HARMFUL: calibrated(margins.tolist(), [s.example.harmful for s in val])},
+        files=[_FILE],
+        options=options.model_dump(),
+        about=f"MemeTAG on {encoder.name}; keywords from {keywords.origin}",
+        trained_on=by_source(examples),
+    )
+    return Fitted(spec, {_FILE: serialise(network)})
 
 
 def joint_loss(
@@ -109,7 +123,7 @@ def joint_loss(
 
 def _tag_targets(
     keywords: Keywords,
-    encoder: Encoder,
+    encoder: Clip,
     tasks: Tasks,
     labels: Tensor,
     settings: TrainSettings,
@@ -132,7 +146,7 @@ def _tag_targets(
 
 
 @torch.no_grad()
-def _start_classes_from_their_names(network: MemeTag, tasks: Tasks, encoder: Encoder) -> None:
+def _start_classes_from_their_names(network: MemeTag, tasks: Tasks, encoder: Clip) -> None:
     network.eval()
     for head, (task, classes) in zip(network.heads, tasks.classes.items(), strict=True):
         assert isinstance(head, ArcFace)

@@ -15,21 +15,22 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from memetag.models.bundles.bundle import HATE_SPEECH, HATE_SPEECH_TOKENIZER
-from memetag.models.bundles.manifest import HateSpeechPart
+from memetag.models.bundles.manifest import DetectorSpec
+from memetag.models.detectors.onnx import OnnxText
 from memetag.models.encoders.tokens import Windows
 from memetag.models.errors import SetupError
-from memetag.models.heads import TextModel
 from memetag.models.runtime import int8
 from memetag.models.runtime.device import Runtime, fingerprint
+from memetag.models.runtime.network import CpuNetwork
 from memetag.trainer.data.examples import Example
 from memetag.trainer.data.samples import Progress
-from memetag.trainer.fit.fitting import Fitted, of_split, provenance, require_both
+from memetag.trainer.fit.fitting import Fitted, by_source, calibrated, of_split, require_both
 from memetag.trainer.fit.noise import as_if_read
 from memetag.trainer.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
+HATE_SPEECH, HATE_SPEECH_TOKENIZER = "hate_speech.onnx", "hate_speech.tokenizer.json"
 _WINDOW = 56  # tokens: a few sentences, so that filler cannot drown one of them
 _BATCH = 32
 _SORTED_TOGETHER = 50 * _BATCH  # batches of similar length waste little on padding
@@ -58,7 +59,7 @@ def fit_text(
     settings: TrainSettings,
     runtime: Runtime,
     progress: Progress,
-) -> Fitted[HateSpeechPart]:
+) -> Fitted:
     """`memes` are the words of harmless memes. They come last, so new ones cost only minutes."""
     train, val = of_split(examples, "train"), of_split(examples, "val")
     require_both("hateful", (e.harmful for e in train), (e.harmful for e in val))
@@ -81,14 +82,23 @@ def fit_text(
     files[HATE_SPEECH] = _exported(model.cpu().eval())
 
     # The calibration is of the network as it is served, in 8 bits.
-    served = TextModel(files[HATE_SPEECH], files[HATE_SPEECH_TOKENIZER], _WINDOW)
+    served, windows = CpuNetwork(files[HATE_SPEECH]), Windows(tokenizer, _WINDOW)
     margins = []
     with progress("Calibrating the text model", len(val)) as advance:
         for example in val:
-            margins.append(served.margin(example.text or ""))
+            margins.append(float(max(served(windows(example.text or "")))))
             advance()
-    found = provenance(train, margins, [example.harmful for example in val])
-    return Fitted(HateSpeechPart(base_model=settings.text_model, window=_WINDOW, **found), files)
+    spec = DetectorSpec(
+        name="hate_speech",
+        kind=OnnxText.kind,
+        needs="words",
+        scores={"hate_speech": calibrated(margins, [example.harmful for example in val])},
+        files=[HATE_SPEECH, HATE_SPEECH_TOKENIZER],
+        options={"window": _WINDOW},
+        about=f"{settings.text_model}, fine-tuned",
+        trained_on=by_source(train),
+    )
+    return Fitted(spec, files)
 
 
 def _load(name: str) -> tuple[TextClassifier, Tokenizer]:

@@ -15,7 +15,6 @@ from types import SimpleNamespace
 
 from memetag.models.assessment import Assessment, Pdq
 from memetag.models.budget import Heavy
-from memetag.models.bundles.bundle import GATE
 from memetag.models.bundles.registry import chosen_bundle
 from memetag.models.errors import BadPost
 from memetag.models.features import Features, Frame
@@ -25,6 +24,8 @@ from memetag.models.verdict import Judge
 
 _kept = []
 
+THRESHOLDS = {"harmful": 0.5, "hate_speech": 0.5}
+
 
 class Pipeline:
     runtime = SimpleNamespace(threads=2, batched=False, device="cpu")
@@ -32,7 +33,7 @@ class Pipeline:
 
     def __init__(self, name, orders, settings):
         self.judge = Judge(
-            model=name, policy=Policy.of(settings, 0.5), with_text=settings.verdict_text
+            model=name, policy=Policy.of(settings, THRESHOLDS), with_text=settings.verdict_text
         )
         self.scores_fingerprint = f"{os.environ['MEMETAG_GROUP']}-{name}"
         self.orders = orders
@@ -42,7 +43,7 @@ class Pipeline:
         if not settings.registry:
             return cls("stand-in", "", settings)
         bundle = chosen_bundle(settings)
-        orders = bundle.files[GATE].decode()
+        orders = bundle.files["gate.safetensors"].decode()
         if orders.startswith("on-load "):
             _obey(orders.removeprefix("on-load "))
         return cls(bundle.name, orders, settings)
@@ -67,11 +68,11 @@ class Pipeline:
             _obey(self.orders.removeprefix("on-features "))
         score = float(self.orders) if self.orders[:2] == "0." else 0.9 if "harm" in text else 0.1
         pdq = Pdq(hash=hashlib.sha256(picture).hexdigest(), quality=100)
-        scored = {"is_meme": True, "scores": {"harmful": score}, "risk": score}
+        scored = {"is_meme": True, "scores": {"harmful": score}}
         if text.startswith("gated"):
-            scored = {"is_meme": False, "gated_out_score": score}
+            scored = {"is_meme": False, "gated_out": {"harmful": score}}
         return Outcome(
-            features=Features(frames=(Frame(index=0, text=text, embeddings={}),), pdq=pdq),
+            features=Features(frames=(Frame(index=0, text=text),), pdq=pdq),
             assessment=Assessment(text=text, pdq=pdq, **scored),
             encoded=job.features is None,
             seconds={},
