@@ -92,9 +92,8 @@ class Extraction:
             return encoder(picture, budget)
 
     def _encode_again(self, encoder: PictureEncoder, indices: list[int]) -> Iterator[Vectors]:
-        budget = Budget(
-            seconds=math.inf, light=self.light
-        )  # the reading's has covered these frames
+        # The reading's budget has covered the decoding of these frames.
+        budget = Budget(seconds=math.inf, light=self.light)
         with self._decoded(budget) as decoded:
             for index, picture in decoded:
                 if index in indices:
