@@ -1,0 +1,194 @@
+"""Undoes disguised spelling, so that "k1ll", "k i l l" and "#KillThem" read as plain words."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Mapping
+from functools import cache
+from itertools import islice, product
+
+import ftfy
+import regex
+
+_LEXICONS = ("en", "es", "fr", "de", "pt", "it", "nl")
+_RAREST = 670  # in centibels: a word that occurs once in five million
+_LONGEST_WORD = 24
+_UNKNOWN_LETTER = -12.0  # as a log frequency: a letter that belongs to no known word
+_LIKELY_LETTER = -2.7  # English prose has about -1.6, and a foreign word cut into pieces under -3
+_COMMON_WORD = -12.5  # about the 15,000 commonest
+_ENDINGS = {"es", "ed", "er", "ers", "en", "ing", "ly", "ness", "ish"}
+_MOST_READINGS = 16
+
+_CYRILLIC, _AS_LATIN = "аеорсухкмтнвіјѕԁһԛԝ", "aeopcyxkmthbijsdhqw"
+_TO_LATIN = str.maketrans(
+    _CYRILLIC + "αβεηικμνορτυχ" + "ᴀʙᴄᴅᴇꜰɢʜɪᴊᴋʟᴍɴᴏᴘʀꜱᴛᴜᴠᴡʏᴢɑɡ",
+    _AS_LATIN + "abenikuvoptux" + "abcdefghijklmnoprstuvwyzag",
+)
+_GREEK_CAPITALS = str.maketrans("ΗΜΝΥΖ", "HMNYZ")  # their small forms look like other letters
+_TO_CYRILLIC = str.maketrans(_AS_LATIN[:12], _CYRILLIC[:12])
+_LEET = {
+    "0": ["o"],
+    "1": ["i", "l"],
+    "3": ["e"],
+    "4": ["a"],
+    "5": ["s"],
+    "6": ["g", "b"],
+    "7": ["t"],
+    "8": ["b", "ate"],
+    "9": ["g"],
+    "@": ["a"],
+    "$": ["s"],
+    "€": ["e"],
+    "!": ["i", "l"],
+    "|": ["l", "i"],
+    "*": ["u", "i", "a", "e", "o"],
+}
+# Emoji that people type in place of a word. The others are decoration, and are dropped.
+_EMOJI_WORDS = {
+    "knife": "🔪🗡",
+    "gun": "🔫",
+    "bomb": "💣🧨",
+    "punch": "👊🤛🤜",
+    "coffin": "⚰",
+    "shit": "💩",
+    "trash": "🗑🚮",
+    "monkey": "🐒🐵🦍🦧",
+    "pig": "🐷🐖🐽",
+    "rat": "🐀🐁",
+    "dog": "🐶🐕",
+    "snake": "🐍",
+    "cockroach": "🪳",
+    "germ": "🦠",
+    "women": "👩👧🚺",
+    "men": "👨👦🚹",
+    "gay": "🌈👬👭",
+    "trans": "⚧",
+    "muslim": "🧕👳☪🕌",
+    "jewish": "✡🕎🕍",
+    "disabled": "♿🦽🦼",
+}
+_EMOJI = {ord(emoji): f" {word} " for word, each in _EMOJI_WORDS.items() for emoji in each}
+
+_INVISIBLE = regex.compile(r"[\p{Cf}\p{Variation_Selector}]|(?<=\p{Latin})\p{Mn}+")
+_DECORATION = regex.compile(r"[\p{Extended_Pictographic}\p{Emoji_Modifier}\p{Regional_Indicator}]+")
+_LETTERS = regex.compile(r"\p{L}+")
+_LATIN, _IN_CYRILLIC = regex.compile(r"\p{Latin}"), regex.compile(r"\p{Cyrillic}")
+_HASHTAG = regex.compile(r"#(\p{L}\w*)")
+_CAMEL_HUMP = regex.compile(r"(?<=\p{Ll})(?=\p{Lu})|_")
+_SYMBOL = r"[\p{Latin}\p{Cyrillic}\d@$]"
+_SPACED = regex.compile(
+    rf"(?<![\w'’]){_SYMBOL}([ .\-_*/]){_SYMBOL}(?:\1{_SYMBOL})+(?![^\W_]|['’]\w)"
+)
+_LEET_WORD = regex.compile(r"[\p{Latin}\d@$€]+(?:[!|*]+[\p{Latin}\d@$€]+)*")
+_ENGLISH_LETTERS = re.compile(r"(?<![\w@])[a-z]{5,}\b")
+_LONE_DIGIT = re.compile(r"(?<!\S)[14](?![^\s'])")
+_NUMBER = re.compile(r"[$€]?\d+(st|nd|rd|th|am|pm|[kmgx]|[kmg]b|kg|km|ml|mm)?|\d*0s|@\w{4,}")
+
+
+def plain(text: str) -> str:
+    """The text in lower case and on one line, spelled as a reader would say it."""
+    text = _INVISIBLE.sub("", unicodedata.normalize("NFKC", ftfy.fix_text(text)))
+    text = _DECORATION.sub(" ", text.translate(_EMOJI))
+    text = _HASHTAG.sub(lambda tag: f" {_CAMEL_HUMP.sub(' #', tag[0])}", text)
+    text = _in_one_alphabet(text)
+    text = _SPACED.sub(_joined, text)
+    spelled = _LEET_WORD.sub(lambda word: _without_leet(word[0]), text)
+    if sum(a != b for a, b in zip(text.split(), spelled.split(), strict=True)) > 1:
+        spelled = _LONE_DIGIT.sub(lambda digit: _LEET[digit[0]][0], spelled)  # "1 h4t3 y0u"
+    text = _HASHTAG.sub(lambda tag: _LETTERS.sub(lambda run: _split(run[0]), tag[1]), spelled)
+    unglued = _ENGLISH_LETTERS.sub(_unglued, text)
+    return " ".join((unglued if unglued != text and _is_english(unglued) else text).split())
+
+
+def _in_one_alphabet(text: str) -> str:
+    """In lower case, with look-alike letters from other alphabets replaced."""
+    if text.isascii():
+        return text.lower()
+    # A letter with no double in the other alphabet shows which of the two the text is in.
+    lower = text.lower()
+    latin = len(_LATIN.findall(lower.translate(_TO_CYRILLIC)))
+    cyrillic = len(_IN_CYRILLIC.findall(lower.translate(_TO_LATIN)))
+
+    def word(found: regex.Match[str]) -> str:
+        if cyrillic > latin:
+            mixed = _IN_CYRILLIC.search(found[0])
+            return found[0].lower().translate(_TO_CYRILLIC if mixed else {})
+        as_latin = found[0].translate(_GREEK_CAPITALS).lower().translate(_TO_LATIN)
+        is_latin = latin and len(_LATIN.findall(as_latin)) == len(as_latin)
+        return as_latin if is_latin else found[0].lower()
+
+    return _LETTERS.sub(word, text)
+
+
+def _joined(spaced: regex.Match[str]) -> str:
+    letters = spaced[0][::2]
+    if 2 * sum(map(str.isalpha, letters)) < len(letters):  # a count-down, a date or a score
+        return spaced[0]
+    return _split("".join(_LEET.get(letter, [letter])[0] for letter in letters))
+
+
+def _without_leet(word: str) -> str:
+    if word.isalpha() or not _LATIN.search(word) or len(word) > _LONGEST_WORD:
+        return word
+    if _NUMBER.fullmatch(word):
+        return word
+    spellings = product(*(_LEET.get(letter, [letter]) for letter in word))
+    readings = ["".join(letters) for letters in islice(spellings, _MOST_READINGS)]
+    lexicon = _lexicon(*_LEXICONS)
+    if known := [reading for reading in readings if reading in lexicon]:
+        return max(known, key=lexicon.__getitem__)
+    # "covid19" ends in a number, and "v3rm1n" does not.
+    between_letters = regex.search(r"\p{L}[^\p{L}*]{1,2}\p{L}", word)
+    return readings[0] if between_letters and readings[0].isalpha() else word
+
+
+def _is_english(text: str) -> bool:
+    english = _lexicon("en")
+    words = _LETTERS.findall(text)
+    return 3 * sum(english.get(word, -math.inf) > _COMMON_WORD for word in words) >= 2 * len(words)
+
+
+def _unglued(word: re.Match[str]) -> str:
+    """OCR drops spaces too, as in "areastain". Only a run of common English words is split."""
+    if word[0] in _lexicon(*_LEXICONS):
+        return word[0]
+    english = _lexicon("en")
+    words = _split(word[0], english).split()
+    frequency = sum(english.get(each, -math.inf) for each in words)
+    likely = frequency > _LIKELY_LETTER * len(word[0]) and len(words[-1]) > 1
+    is_ending = words[-1] in _ENDINGS and len(words) == 2
+    return " ".join(words) if likely and not is_ending else word[0]
+
+
+def _split(letters: str, lexicon: Mapping[str, float] | None = None) -> str:
+    """The likeliest words in letters that have no spaces between them."""
+    if not _LATIN.match(letters):
+        return letters
+    lexicon = lexicon or _lexicon(*_LEXICONS)
+    best = [(0.0, 0)]  # for each prefix: its log frequency, and where its last word starts
+    for end in range(1, len(letters) + 1):
+        best.append(
+            max(
+                (best[i][0] + lexicon.get(letters[i:end], _UNKNOWN_LETTER * (end - i + 1)), i)
+                for i in range(max(0, end - _LONGEST_WORD), end)
+            )
+        )
+    words, end = [], len(letters)
+    while end:
+        words.append(letters[best[end][1] : end])
+        end = best[end][1]
+    return " ".join(reversed(words))
+
+
+@cache
+def _lexicon(*languages: str) -> dict[str, float]:
+    """Log frequencies of common words. English counts ten times, as most posts are in it."""
+    import wordfreq
+
+    lexicon: dict[str, float] = {}
+    for language in languages:
+        weight, size = (1, "large") if language == "en" else (0.1, "small")
+        for rank, words in enumerate(wordfreq.get_frequency_list(language, size)[:_RAREST]):
+            frequency = math.log(weight * wordfreq.cB_to_freq(-rank))
+            lexicon |= {w: frequency for w in words if lexicon.get(w, -math.inf) < frequency}
+    return {word: value for word, value in lexicon.items() if len(word) > 1 or word in "aeiouy"}
