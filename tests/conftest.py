@@ -1,3 +1,5 @@
+"""A test is `slow` if it says so, or needs a fixture in SLOW. Every other test is `fast`."""
+
 import os
 import subprocess
 import sys
@@ -7,12 +9,30 @@ import pytest
 from kafka_rig import Rig
 
 from memetag.local import stack as local
-from memetag.models.settings import CacheSettings
+from memetag.models.settings import CacheSettings, ModelSettings
+
+SLOW = {"cache_dir", "run_memetag"}
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m chooses
+def pytest_collection_modifyitems(items):
+    for item in items:
+        slow = item.get_closest_marker("slow") or SLOW.intersection(item.fixturenames)
+        item.add_marker("slow" if slow else "fast")
 
 
 @pytest.fixture(scope="session")
 def cache_dir():
+    """Servers, downloads and real models are kept here, so their fixtures all ask for it."""
     return CacheSettings().cache_dir
+
+
+@pytest.fixture(scope="session")
+def pipeline(cache_dir):
+    """The bundle that ships, on the CPU."""
+    from memetag.models.pipeline import Pipeline
+
+    return Pipeline.load(ModelSettings(device="cpu", cache_dir=cache_dir))
 
 
 @pytest.fixture(scope="session")
