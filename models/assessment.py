@@ -35,6 +35,8 @@ class Assessment(BaseModel):
     is_meme: bool | None = None
     gate: GateResult | None = None
     scores: dict[str, Probability] = {}
+    evidence: dict[str, str] = {}  # by score, the words that scored highest
+    language: str | None = None
     labels: dict[str, str] = {}
     tags: tuple[str, ...] = ()
     pdq: Pdq | None = None

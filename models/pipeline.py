@@ -1,6 +1,6 @@
 """The path of a post, from its bytes to its scores. Start at `Pipeline._assess`."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Self
@@ -23,15 +23,21 @@ from memetag.models.runtime.device import Runtime, fingerprint
 from memetag.models.settings import ModelSettings
 from memetag.models.verdict import Judge
 
+_LONGEST_EVIDENCE = 400  # characters
+
 
 @dataclass(frozen=True, kw_only=True)
 class _Scored:
     """A detector's calibrated scores for one frame."""
 
-    frame: int
+    frame: Frame
     scores: dict[str, float]
     finding: Finding
     unexamined: Collection[str]
+
+    def evidence(self, score: str) -> str:
+        words = self.finding.evidence.get(score) or " ".join(self.frame.text.split())
+        return words if len(words) <= _LONGEST_EVIDENCE else f"{words[:_LONGEST_EVIDENCE]}…"
 
 
 class Pipeline:
@@ -124,7 +130,7 @@ class Pipeline:
         if not (gate := self.bundle.manifest.gate):
             return frames
         threshold = gate.scores[MEME].threshold
-        return [s.frame for s in scored if MEME in s.scores and s.scores[MEME] >= threshold]
+        return [s.frame.index for s in scored if MEME in s.scores and s.scores[MEME] >= threshold]
 
     def _is_sampled(self, content: Content) -> bool:
         """The sample of gated-out images goes by the hash, so every worker takes the same."""
@@ -136,17 +142,32 @@ class Pipeline:
         """For each score, the worst frame decides."""
         worst = _worst(scored)
         gate = worst.pop(MEME, None)
+        scores = {name: s.scores[name] for name, s in worst.items()}
+        languages = {s.finding.language: len(s.frame.text) for s in scored if s.finding.language}
         return Assessment(
             text=features.text,
             unexamined=sorted({*features.unexamined, *(u for s in scored for u in s.unexamined)}),
             is_meme=bool(self._past_gate(scored, [])) if gate else None,
             gate=gate and GateResult(score=gate.scores[MEME], distance=gate.finding.distance),
-            scores={name: s.scores[name] for name, s in worst.items()},
-            labels={task: x for s in worst.values() for task, x in s.finding.labels.items()},
+            scores=scores,
+            evidence={name: s.evidence(name) for name, s in worst.items() if s.frame.text},
+            language=max(languages, key=languages.__getitem__, default=None),
+            labels={
+                task: label
+                for s in worst.values()
+                for task, label in s.finding.labels.items()
+                if self._applies(task, scores)
+            },
             tags=tuple(dict.fromkeys(tag for s in worst.values() for tag in s.finding.tags)),
             pdq=features.pdq,
             gated_out={name: s.scores[name] for name, s in _worst(gated_out).items()},
         )
+
+    def _applies(self, task: str, scores: Mapping[str, float]) -> bool:
+        """Such as the group that is attacked, which a harmless meme does not have."""
+        needed = [name for d in self.detectors for name in d.spec.labels_if.get(task, ())]
+        limits = self.bundle.manifest.thresholds
+        return not needed or any(name in scores and scores[name] >= limits[name] for name in needed)
 
 
 def _detect(
@@ -156,11 +177,12 @@ def _detect(
     scored = []
     for detector in detectors if frames else ():
         features = extraction.encoded(features, frames, detector.encoders)
-        spec, budget = detector.spec, Budget(seconds=DETECTOR_SECONDS)
-        with extraction.watch.stage(spec.name):
-            findings = detector.detect([f for f in features.frames if f.index in frames], budget)
-        for frame, finding in zip(frames, findings, strict=True):
-            scores = {name: spec.scores[name].calibration(m) for name, m in finding.margins.items()}
+        chosen = [frame for frame in features.frames if frame.index in frames]
+        budget = Budget(seconds=DETECTOR_SECONDS)
+        with extraction.watch.stage(detector.spec.name):
+            findings = detector.detect(chosen, budget)
+        for frame, finding in zip(chosen, findings, strict=True):
+            scores = detector.scores(frame, finding)
             scored.append(
                 _Scored(frame=frame, scores=scores, finding=finding, unexamined=budget.unexamined)
             )

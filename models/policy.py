@@ -2,9 +2,10 @@
 
 import tomllib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast, get_args
 
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, model_validator
 
@@ -14,6 +15,18 @@ from memetag.models.settings import PolicySettings
 
 Decision = Literal["allow", "review", "block", "skip", "error"]
 
+CAUSES = (
+    "frames",
+    "area",
+    "lines",
+    "text",
+    "cut_short",
+    "unreadable_text",
+    "unsupported_language",
+)
+
+_Route = Literal["allow", "review", "block"]
+_UNEXAMINED = "unexamined"
 _EXAMPLE = "write [harmful] on one line and review = 0.6 on the next"
 
 
@@ -23,11 +36,15 @@ class Policy:
 
     review: Mapping[str, float]
     block: Mapping[str, float]
+    unexamined: Mapping[str, _Route] = field(default_factory=dict)  # by cause; review unless set
+    scaled: bool = True
 
     @classmethod
-    def of(cls, settings: PolicySettings, thresholds: Mapping[str, float]) -> Self:
+    def of(
+        cls, settings: PolicySettings, thresholds: Mapping[str, float], *, scaled: bool = True
+    ) -> Self:
         """Each threshold is the policy file's, or else the flag's, or else the bundle's."""
-        tables = _read(settings.policy, thresholds) if settings.policy else {}
+        tables, routes = _read(settings.policy, thresholds) if settings.policy else ({}, {})
         review, block = {}, {}
         for score, threshold in thresholds.items():
             table = tables.get(score, _Table())
@@ -36,23 +53,42 @@ class Policy:
             limit = settings.block_threshold if table.block is None else table.block
             if limit is not None:
                 block[score] = limit
-        return cls(review=review, block=block)
+        return cls(review=review, block=block, unexamined=routes, scaled=scaled)
 
     def decide(self, assessment: Assessment) -> tuple[Decision, list[str]]:
         """The decision and its reasons."""
-        if reasons := _over(self.block, assessment.scores):
-            return "block", reasons
-        reasons = _over(self.review, assessment.scores)
-        if assessment.unexamined:
-            reasons.append("unexamined")
-        if reasons:
-            return "review", reasons
+        routes = {self.unexamined.get(cause, "review") for cause in assessment.unexamined}
+        levels: dict[Decision, Mapping[str, float]] = {"block": self.block, "review": self.review}
+        for decision, thresholds in levels.items():
+            reasons = _over(thresholds, assessment.scores)
+            if reasons := [*reasons, _UNEXAMINED] if decision in routes else reasons:
+                return decision, reasons
         if not assessment.text and not assessment.scores:
             return "skip", ["no_text"]
         return "allow", ["not_meme"] if assessment.is_meme is False else []
 
+    def flags(self, assessment: Assessment) -> list[str]:
+        """The scores that are over a threshold, the worst first."""
+        over = _over(self._limits, assessment.scores)
+        return sorted(over, key=lambda name: -_scaled(assessment.scores[name], self._limits[name]))
+
     def risk(self, assessment: Assessment) -> float | None:
-        return max(assessment.scores.values(), default=None)
+        """The highest score, on a scale where each score's threshold is 0.5."""
+        scores = assessment.scores
+        if self.scaled:
+            scores = {n: _scaled(s, self._limits.get(n, 0.5)) for n, s in scores.items()}
+        return max(scores.values(), default=None)
+
+    @cached_property
+    def _limits(self) -> dict[str, float]:
+        return {name: min(limit, self.block.get(name, 1)) for name, limit in self.review.items()}
+
+
+def _scaled(score: float, threshold: float) -> float:
+    """The score's odds are divided by the threshold's."""
+    over, under = score * (1 - threshold), (1 - score) * threshold
+    scaled = round(over / (over + under), 6) if over + under else 0.5
+    return scaled if score >= threshold else min(scaled, 0.499999)
 
 
 def _over(thresholds: Mapping[str, float], scores: Mapping[str, float]) -> list[str]:
@@ -74,9 +110,10 @@ class _Table(BaseModel):
         return self
 
 
-def _read(file: Path, scores: Mapping[str, float]) -> dict[str, _Table]:
+def _read(file: Path, scores: Mapping[str, float]) -> tuple[dict[str, _Table], dict[str, _Route]]:
     try:
         document = _lower_case(tomllib.loads(file.read_text(encoding="utf-8-sig")))
+        routes = _routes(document.pop(_UNEXAMINED, {}))
         if unknown := [heading for heading in document if heading not in scores]:
             known = ", ".join(f"[{name}]" for name in scores)
             raise ValueError(f"{unknown[0]!r} is not a score's table. The bundle has {known}")
@@ -91,9 +128,20 @@ def _read(file: Path, scores: Mapping[str, float]) -> dict[str, _Table]:
         raise SetupError(f"{file}: {first_problem(error)}. For example, {_EXAMPLE}.") from error
     except ValueError as error:
         raise SetupError(f"{file}: {error}.") from error
-    if not any(table.model_fields_set for table in tables.values()):
+    if not routes and not any(table.model_fields_set for table in tables.values()):
         raise SetupError(f"{file} sets no threshold: {_EXAMPLE}.")
-    return tables
+    return tables, routes
+
+
+def _routes(table: object) -> dict[str, _Route]:
+    routes: dict[str, _Route] = {}
+    for cause, decision in table.items() if isinstance(table, dict) else [("", "")]:
+        if cause not in CAUSES:
+            raise ValueError(f"[unexamined] is a table whose keys are among {', '.join(CAUSES)}")
+        if (route := str(decision).lower()) not in get_args(_Route):
+            raise ValueError(f'{cause} must be "allow", "review" or "block"')
+        routes[cause] = cast(_Route, route)
+    return routes
 
 
 def _lower_case(table: dict[str, Any]) -> dict[str, Any]:

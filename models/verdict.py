@@ -34,6 +34,12 @@ class Scores(BaseModel):
         return scores[name]
 
 
+class Evidence(BaseModel):
+    score: str = Field(description="The name of a score that is over its threshold.")
+    part: int | None = Field(description="The image that it was found in, counted from 0.")
+    text: str | None = Field(description="The sentence that scored highest.")
+
+
 class Error(BaseModel):
     code: str
     message: str
@@ -50,13 +56,15 @@ class Verdict(BaseModel):
     verdict_id: str = Field(description="Repeats when the same decision is delivered again.")
     decision: Decision
     reasons: list[str]
-    risk: Probability | None = Field(description="The chance of harm: sort a review queue by it.")
+    risk: Probability | None = Field(description="Sort a review queue by it. From 0.5, a score flags.")
     is_meme: bool | None
     gate: GateResult | None
     scores: Scores
+    evidence: list[Evidence] = Field(default=[], description="Why each score flags, worst first.")
     labels: dict[str, str]
     tags: list[str]
     text: str | None = Field(description="The words in the picture; empty if it has none.")
+    language: str | None = Field(default=None, description="The words' BCP 47 tag, if it is clear.")
     overlay_text: str | None = Field(description="The post's own, which replaced OCR.")
     unexamined: list[str] = Field(description="What was left out of the judgement.")
     match: Match | None = Field(description="The bank's entry that covers it.")
@@ -83,7 +91,8 @@ class Judge(BaseModel):
 
     @classmethod
     def of(cls, bundle: Bundle, settings: ModelSettings) -> Self:
-        policy = Policy.of(settings, bundle.manifest.thresholds)
+        manifest = bundle.manifest
+        policy = Policy.of(settings, manifest.thresholds, scaled=manifest.risk == "scaled")
         return cls(model=bundle.name, policy=policy, with_text=settings.verdict_text)
 
     def verdict(
@@ -118,9 +127,14 @@ class Judge(BaseModel):
             is_meme=found.is_meme,
             gate=found.gate,
             scores=Scores(**dict.fromkeys(self.policy.review) | found.scores),
+            evidence=[
+                Evidence(score=n, part=0, text=found.evidence.get(n) if self.with_text else None)
+                for n in self.policy.flags(found)
+            ],
             labels=found.labels,
             tags=list(found.tags) if self.with_text else [],  # tags often repeat the words
             text=found.text if self.with_text and found is result else None,
+            language=found.language,
             overlay_text=content.overlay_text if content and self.with_text else None,
             # A moderator who cleared the image saw all of it.
             unexamined=[] if ruling == "allow" else list(found.unexamined),

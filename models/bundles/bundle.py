@@ -105,4 +105,4 @@ def _parse(written: bytes) -> tuple[Manifest, str]:
 
 
 def _files_of(detectors: Sequence[DetectorSpec]) -> list[str]:
-    return sorted({name for spec in detectors for name in spec.files})
+    return sorted({name for spec in detectors for name in spec.all_files})

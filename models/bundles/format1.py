@@ -89,6 +89,7 @@ class Format1(Frozen):
                 kind="memetag",
                 needs="meme",
                 files=["memetag.safetensors"],
+                labels_if={"target": ["harmful"]},
                 about=f"MemeTAG on {memetag.encoder}; keywords from {memetag.keywords_from}",
             ),
         ]
@@ -104,4 +105,6 @@ class Format1(Frozen):
                     about=f"{text.base_model}, fine-tuned",
                 )
             )
-        return Manifest(name=self.name, detectors=detectors, checksums=self.checksums)
+        return Manifest(
+            name=self.name, detectors=detectors, risk="highest", checksums=self.checksums
+        )

@@ -44,14 +44,23 @@ class DetectorSpec(Frozen):
     scores: dict[Name, Score] = Field(min_length=1)
     files: list[FileName] = []
     options: dict[str, JsonValue] = {}  # whatever else its kind needs
+    # A label that is listed here is given only where one of these scores is over its threshold.
+    labels_if: dict[str, list[Name]] = {}
+    correction: FileName | None = None  # what refreshes have added to its margins
+    memory: FileName | None = None  # where its training rows lay, so a refresh can spare them
     about: str = ""  # for the model card
     trained_on: dict[str, int] = {}  # training rows by source
+
+    @property
+    def all_files(self) -> list[str]:
+        return [*self.files, *filter(None, [self.correction, self.memory])]
 
 
 class Manifest(Frozen):
     format_version: Literal[2] = 2
     name: str
     detectors: list[DetectorSpec]
+    risk: Literal["scaled", "highest"] = "scaled"  # format 1 has one threshold, and needs no scale
     checksums: dict[FileName, str] = {}  # sha256 by file
 
     @model_validator(mode="after")

@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from typing import ClassVar
 
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from memetag.models.budget import Budget
@@ -26,6 +29,8 @@ class Finding:
     labels: Mapping[str, str] = field(default_factory=dict)
     tags: tuple[str, ...] = ()
     distance: float = 0  # the gate's
+    evidence: Mapping[str, str] = field(default_factory=dict)  # by score; else all of the words
+    language: str | None = None
 
 
 class Detector(ABC):
@@ -40,10 +45,25 @@ class Detector(ABC):
 
     def __init__(self, spec: DetectorSpec, files: Mapping[str, bytes], runtime: Runtime) -> None:
         self.spec = spec
+        self.correction = safetensors.numpy.load(files[spec.correction]) if spec.correction else {}
 
     @abstractmethod
     def detect(self, frames: Sequence[Frame], budget: Budget) -> list[Finding]:
         """A finding for each of one post's frames. Work that grows with them spends `budget`."""
+
+    def summary(self, frame: Frame) -> NDArray[np.float32]:
+        """The frame as one vector, from which a refresh learns to correct the margins."""
+        vectors = (frame.vectors[encoder.fingerprint] for encoder in self.encoders)
+        return np.concatenate([rows.mean(axis=0, dtype=np.float32) for rows in vectors])
+
+    def scores(self, frame: Frame, finding: Finding) -> dict[str, float]:
+        """The finding's margins, corrected and calibrated."""
+        shifts = dict.fromkeys(self.spec.scores, 0.0)
+        if self.correction:
+            found = self.correction["weight"] @ self.summary(frame) + self.correction["bias"]
+            shifts = dict(zip(self.spec.scores, found.tolist(), strict=True))
+        margins = finding.margins.items()
+        return {n: self.spec.scores[n].calibration(margin + shifts[n]) for n, margin in margins}
 
 
 def load_detector(spec: DetectorSpec, files: Mapping[str, bytes], runtime: Runtime) -> Detector:

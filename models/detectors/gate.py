@@ -1,6 +1,6 @@
 """The two gates of "Meme vs. Non-meme Classification using Visuo-linguistic Association".
 
-CLIP's towers stand in for the paper's VGG-16 and sentence encoder.
+CLIP and the text model stand in for the paper's VGG-16 and sentence encoder.
 """
 
 from collections.abc import Mapping, Sequence
@@ -31,8 +31,8 @@ class Gate(PairDetector):
 
         def build() -> nn.Module:
             if options.kind == "siamese":
-                return SiameseGate(options.width)
-            return CcaSvmGate(options.width, options.components, options.support_vectors)
+                return SiameseGate(*options.widths)
+            return CcaSvmGate(*options.widths, options.components, options.support_vectors)
 
         self._device = runtime.device
         self.network = filled(build, files[spec.files[0]]).to(runtime.device)
@@ -55,11 +55,11 @@ def gate_inputs(pairs: Sequence[Pair]) -> tuple[Tensor, Tensor]:
 class SiameseGate(nn.Module):
     """Projects picture and words into one space, and decides by the distance between them."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, text_width: int) -> None:
         super().__init__()
-        self.image_scale, self.text_scale = Standardise(width), Standardise(width)
+        self.image_scale, self.text_scale = Standardise(width), Standardise(text_width)
         self.image = nn.Sequential(nn.Linear(width, 2000), nn.ReLU(), nn.Linear(2000, 500))
-        self.text = nn.Linear(width, 500)
+        self.text = nn.Linear(text_width, 500)
         self.decision = nn.Linear(1, 2)  # learns which side of the distance is "meme"
         for layer in self.modules():
             if isinstance(layer, nn.Linear):
@@ -82,9 +82,9 @@ class CcaSvmGate(nn.Module):
     intercept: Tensor
     gamma: Tensor
 
-    def __init__(self, width: int, components: int, support_vectors: int) -> None:
+    def __init__(self, width: int, text_width: int, components: int, support_vectors: int) -> None:
         super().__init__()
-        self.image, self.text = nn.Linear(width, components), nn.Linear(width, components)
+        self.image, self.text = nn.Linear(width, components), nn.Linear(text_width, components)
         self.register_buffer("support", torch.zeros(support_vectors, 2 * components))
         self.register_buffer("dual", torch.zeros(support_vectors))
         self.register_buffer("intercept", torch.zeros(()))

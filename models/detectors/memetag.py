@@ -15,13 +15,14 @@ from torch.nn import functional
 from memetag.models.bundles.manifest import DetectorSpec
 from memetag.models.detectors.detector import Finding
 from memetag.models.detectors.paired import Pair, PairDetector, PairOptions, Standardise, filled
+from memetag.models.detectors.tags import MOST_TAGS, TagRule, shown
 from memetag.models.runtime.device import Runtime
 
 HARMFUL = "harmful"  # the task behind the score; it is always first, with the classes no and yes
 _ALPHA = 0.2
 _SCALE = 30.0
 _ROWS_AT_ONCE = 1024  # a long text on many frames makes thousands
-_TAGS = 5
+_CANDIDATE_TAGS = 60
 
 
 class MemeTagDetector(PairDetector):
@@ -31,29 +32,34 @@ class MemeTagDetector(PairDetector):
         shared_width: PositiveInt
         tasks: dict[str, list[str]]  # the classes of each, in the order of the heads
         tags: list[str]
+        tag_rules: list[TagRule] | None = None  # with none, the nearest tags are shown
 
     def __init__(self, spec: DetectorSpec, files: Mapping[str, bytes], runtime: Runtime) -> None:
         super().__init__(spec, files, runtime)
         options = self.options = self.Options.model_validate(spec.options)
         classes = [len(names) for names in options.tasks.values()]
         self.network = filled(
-            lambda: MemeTag(options.width, options.shared_width, classes, len(options.tags)),
+            lambda: MemeTag(*options.widths, options.shared_width, classes, len(options.tags)),
             files[spec.files[0]],
         ).to(runtime.device)
 
     def findings(self, pairs: list[Pair]) -> list[Finding]:
         margins, cosines, tag = self.network.worst_windows(pairs)
-        nearest = self.network.nearest_tags(tag, _TAGS).tolist()
+        nearness, nearest = (x.tolist() for x in self.network.nearest_tags(tag, _CANDIDATE_TAGS))
         tasks = list(zip(self.options.tasks.items(), cosines, strict=True))[1:]
-        score = self.spec.scores[HARMFUL]
         findings = []
         for row, margin in enumerate(margins.tolist()):
             labels = {task: classes[int(found[row].argmax())] for (task, classes), found in tasks}
-            if score.calibration(margin) < score.threshold:
-                labels.pop("target", None)  # it is learnt from harmful memes, and others have none
-            tags = tuple(self.options.tags[i] for i in nearest[row])
+            tags = self._tags(nearest[row], nearness[row], pairs[row].words)
             findings.append(Finding({HARMFUL: margin}, labels, tags))
         return findings
+
+    def _tags(self, nearest: list[int], nearness: list[float], words: str) -> tuple[str, ...]:
+        tags, rules = self.options.tags, self.options.tag_rules
+        if rules is None:
+            return tuple(tags[i] for i in nearest[:MOST_TAGS])
+        candidates = zip(nearest, nearness, strict=True)
+        return shown(((tags[i], rules[i], cosine) for i, cosine in candidates), words)
 
 
 def window_inputs(pairs: Sequence[Pair]) -> tuple[Tensor, Tensor, list[int]]:
@@ -110,9 +116,9 @@ class MemeTag(nn.Module):
     tag_vectors: Tensor  # (tags, width): each tag through ATIN, centred, of unit length
     tag_centre: Tensor  # (width,): the mean reconstruction
 
-    def __init__(self, width: int, shared: int, classes: Sequence[int], tags: int) -> None:
+    def __init__(self, width: int, text_width: int, shared: int, classes: Sequence[int], tags: int) -> None:
         super().__init__()
-        self.image, self.text = Branch(width, shared), Branch(width, shared)
+        self.image, self.text = Branch(width, shared), Branch(text_width, shared)
         self.pre_output = nn.Sequential(
             nn.Dropout(0.4), nn.Linear(shared, shared), nn.ReLU(), nn.Dropout(0.2)
         )
@@ -147,6 +153,7 @@ class MemeTag(nn.Module):
         ]
         return margin[worst], [task[worst] for task in cosines], tag[worst]
 
-    def nearest_tags(self, tag: Tensor, count: int) -> Tensor:
+    def nearest_tags(self, tag: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """How near they are, and their numbers."""
         similarity = (tag - self.tag_centre) @ self.tag_vectors.T
-        return similarity.topk(min(count, len(self.tag_vectors))).indices
+        return similarity.topk(min(count, len(self.tag_vectors)))

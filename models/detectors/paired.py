@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 import safetensors.torch
@@ -16,6 +16,7 @@ from memetag.models.bundles.manifest import DetectorSpec, Frozen
 from memetag.models.detectors.detector import Detector, Finding
 from memetag.models.encoders.clip import Clip
 from memetag.models.encoders.encoder import PictureEncoder, TextEncoder
+from memetag.models.encoders.text_model import TextModel, TextModelSpec
 from memetag.models.errors import BundleError
 from memetag.models.features import Frame, Vectors
 from memetag.models.runtime.device import Runtime
@@ -29,6 +30,7 @@ _Module = TypeVar("_Module", bound=nn.Module)
 class Pair:
     image: Vectors  # (width,)
     text: Vectors  # (windows, width): a long text is cut into windows that fit the encoder
+    words: str = field(default="", repr=False)
 
 
 class PairEncoders(NamedTuple):
@@ -37,19 +39,27 @@ class PairEncoders(NamedTuple):
 
     def pair(self, frame: Frame) -> Pair:
         image, text = (frame.vectors[e.fingerprint] for e in self)
-        return Pair(image=image[0], text=text)
+        return Pair(image=image[0], text=text, words=frame.text)
 
 
 class PairOptions(Frozen):
     encoder: str  # open_clip's name
     width: PositiveInt
+    text_model: TextModelSpec | None = None  # without one, the words go through CLIP too
+    text_width: PositiveInt | None = None
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        return self.width, self.text_width or self.width
 
 
 class PairDetector(Detector):
     def __init__(self, spec: DetectorSpec, files: Mapping[str, bytes], runtime: Runtime) -> None:
         super().__init__(spec, files, runtime)
-        clip = Clip.load(PairOptions.model_validate(spec.options).encoder, runtime)
-        self.encoders = self.inputs = PairEncoders(clip.picture, clip.text)
+        options = PairOptions.model_validate(spec.options)
+        clip = Clip.load(options.encoder, runtime)
+        words = options.text_model and TextModel.load(options.text_model, files, runtime).windows
+        self.encoders = self.inputs = PairEncoders(clip.picture, words or clip.text)
         self._run: Callable[[list[Pair]], list[Finding]] = torch.inference_mode()(self.findings)
         if runtime.batched:
             self._run = Gatherer(self._run, lambda _: None, _GPU_BATCH)

@@ -2,10 +2,12 @@
 
 import hashlib
 import logging
+import threading
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 from pydantic import BaseModel
@@ -26,6 +28,9 @@ _SECONDS_FOR_EACH_TOKEN = 2.2e-4
 _GPU_BATCH = 256
 _LENGTH_STEP = 16  # texts are padded to a multiple of this, so that a GPU finds equal shapes
 
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
+
 
 class _Shapes(BaseModel):
     side: int
@@ -39,7 +44,7 @@ class _Shapes(BaseModel):
 class Clip:
     name: str
     picture: PictureEncoder
-    text: TextEncoder  # a row for each window
+    text: TextEncoder  # a row for each window; on a CPU, its network is loaded on first use
 
     @classmethod
     @lru_cache(maxsize=3)  # the gate, MemeTAG and a candidate bundle often name the same one
@@ -51,6 +56,7 @@ class Clip:
         weights = fingerprint(architecture, _identity(pretrained), _CONVERSION)
         image: Network
         text: Network
+        windows: Callable[[str], Sequence[Array]]
         if runtime.batched:
             from memetag.models.encoders.towers import load_tokenizer, load_towers
 
@@ -69,8 +75,9 @@ class Clip:
                 f"encoder-{weights}", lambda folder: _convert(architecture, pretrained, folder)
             )
             shapes = _Shapes.model_validate_json((folder / "shapes.json").read_bytes())
-            windows = Windows.load(folder / "tokenizer.json", shapes.context)
-            image, text = CpuNetwork(folder / "image.onnx"), CpuNetwork(folder / "text.onnx")
+            windows = _lazy(lambda: Windows.load(folder / "tokenizer.json", shapes.context))
+            image = CpuNetwork(folder / "image.onnx")
+            text = _lazy(lambda: CpuNetwork(folder / "text.onnx"))
         step = shapes.context if not shapes.causal else _LENGTH_STEP if runtime.batched else 1
 
         def padded(ids: Array) -> Array:
@@ -90,6 +97,17 @@ class Clip:
                 seconds_for_each_token=_SECONDS_FOR_EACH_TOKEN,
             ),
         )
+
+
+def _lazy(load: Callable[[], Callable[[_In], _Out]]) -> Callable[[_In], _Out]:
+    loaded, lock = cache(load), threading.Lock()
+
+    def call(given: _In) -> _Out:
+        with lock:
+            function = loaded()
+        return function(given)
+
+    return call
 
 
 def as_pretrained(name: str) -> str:

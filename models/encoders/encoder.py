@@ -13,7 +13,7 @@ from memetag.models.runtime.network import Array, Network
 
 # The costs are those of the default bundle. A larger encoder does as much work, in more time.
 _SECONDS_FOR_EACH_PICTURE = 0.021
-_SECONDS_FOR_EACH_LETTER = 3e-6  # to tokenise it
+_SECONDS_FOR_EACH_LETTER = 5e-6  # to spell and tokenise it
 _SECONDS_FOR_EACH_ROW = 1.2e-4  # in the detectors, which see it beside each frame
 
 
@@ -52,7 +52,7 @@ Encoder = PictureEncoder | TextEncoder
 
 
 def _checked(rows: Sequence[Array]) -> Vectors:
-    vectors = np.stack(rows).astype(np.float16)
+    vectors = np.stack(rows).astype(np.float16) if rows else np.zeros((0, 0), np.float16)
     if not np.isfinite(vectors).all():
         raise FloatingPointError("The encoder gave a value that is not finite.")
     return vectors

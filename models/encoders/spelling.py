@@ -17,7 +17,7 @@ _UNKNOWN_LETTER = -12.0  # as a log frequency: a letter that belongs to no known
 _LIKELY_LETTER = -2.7  # English prose has about -1.6, and a foreign word cut into pieces under -3
 _COMMON_WORD = -12.5  # about the 15,000 commonest
 _ENDINGS = {"es", "ed", "er", "ers", "en", "ing", "ly", "ness", "ish"}
-_MOST_READINGS = 16
+_MOST_READINGS = 32
 
 _CYRILLIC, _AS_LATIN = "аеорсухкмтнвіјѕԁһԛԝ", "aeopcyxkmthbijsdhqw"
 _TO_LATIN = str.maketrans(
@@ -43,6 +43,7 @@ _LEET = {
     "|": ["l", "i"],
     "*": ["u", "i", "a", "e", "o"],
 }
+_MISREAD = {"i": ["i", "l"], "l": ["l", "i"]}  # beside digits, OCR cannot tell I from l
 # Emoji that people type in place of a word. The others are decoration, and are dropped.
 _EMOJI_WORDS = {
     "knife": "🔪🗡",
@@ -97,7 +98,7 @@ def plain(text: str) -> str:
         spelled = _LONE_DIGIT.sub(lambda digit: _LEET[digit[0]][0], spelled)  # "1 h4t3 y0u"
     text = _HASHTAG.sub(lambda tag: _LETTERS.sub(lambda run: _split(run[0]), tag[1]), spelled)
     unglued = _ENGLISH_LETTERS.sub(_unglued, text)
-    return " ".join((unglued if unglued != text and _is_english(unglued) else text).split())
+    return " ".join((unglued if unglued != text and is_english(unglued) else text).split())
 
 
 def _in_one_alphabet(text: str) -> str:
@@ -132,7 +133,7 @@ def _without_leet(word: str) -> str:
         return word
     if _NUMBER.fullmatch(word):
         return word
-    spellings = product(*(_LEET.get(letter, [letter]) for letter in word))
+    spellings = product(*((_LEET | _MISREAD).get(letter, [letter]) for letter in word))
     readings = ["".join(letters) for letters in islice(spellings, _MOST_READINGS)]
     lexicon = _lexicon(*_LEXICONS)
     if known := [reading for reading in readings if reading in lexicon]:
@@ -142,7 +143,7 @@ def _without_leet(word: str) -> str:
     return readings[0] if between_letters and readings[0].isalpha() else word
 
 
-def _is_english(text: str) -> bool:
+def is_english(text: str) -> bool:
     english = _lexicon("en")
     words = _LETTERS.findall(text)
     return 3 * sum(english.get(word, -math.inf) > _COMMON_WORD for word in words) >= 2 * len(words)

@@ -1,6 +1,7 @@
 """Text as token ids, in windows that fit a network and together cover all of it."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 
 import ftfy
@@ -14,13 +15,17 @@ from memetag.models.runtime.network import Array, Network
 _OVERHEAD_TOKENS = 24  # a network's cost for each window, however short it is
 
 
+def in_windows(tokenizer: Tokenizer, length: int) -> Tokenizer:
+    tokenizer.no_padding()
+    # The overlap keeps any short sentence whole in at least one window.
+    tokenizer.enable_truncation(length, stride=length // 3)
+    tokenizer.encode_special_tokens = True  # a post that spells one out is only text
+    return tokenizer
+
+
 class Windows:
     def __init__(self, tokenizer: Tokenizer, length: int) -> None:
-        self._tokenizer = tokenizer
-        tokenizer.no_padding()
-        # The overlap keeps any short sentence whole in at least one window.
-        tokenizer.enable_truncation(length, stride=length // 3)
-        tokenizer.encode_special_tokens = True  # a post that spells one out is only text
+        self._tokenizer = in_windows(tokenizer, length)
 
     @classmethod
     def load(cls, file: Path, length: int) -> "Windows":
@@ -34,8 +39,8 @@ class Windows:
 class OncePerWindow:
     """A text network for one post, whose frames repeat most of their words.
 
-    A window that the post has had before is not run again. Windows that the budget does not cover
-    are left out and named, but never the first of a call.
+    A window that the post has had before is not run again. The outputs end, with `text` named as
+    unexamined, at the first window that the budget does not cover, but never before the second.
     """
 
     def __init__(self, network: Network, budget: Budget, seconds_for_each_token: float) -> None:
@@ -54,7 +59,7 @@ class OncePerWindow:
             if key == keys[0]:
                 self._budget.spend(seconds)
             elif not self._budget.afford(seconds, "text"):
-                continue
+                break
             new[key] = window
         self._outputs.update(zip(new, self._network(list(new.values())), strict=True))
-        return [self._outputs[key] for key in keys if key in self._outputs]
+        return [self._outputs[key] for key in takewhile(self._outputs.__contains__, keys)]

@@ -12,7 +12,7 @@ EightBits = Literal["all", "most", "none"]  # of a network's matrix products
 
 
 class Network(Protocol):
-    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
+    def __call__(self, inputs: Sequence[Array], /) -> list[Array]:
         """One output for each input. Neither has a batch axis, and shapes may differ."""
 
 

@@ -1,0 +1,39 @@
+"""Which language a text is in."""
+
+from collections.abc import Collection
+from functools import cache
+
+import regex
+from py3langid.langid import MODEL_FILE, LanguageIdentifier
+
+from memetag.models.encoders.spelling import is_english, plain
+
+_SURE = 0.7
+_EXPECTED = 10  # how much likelier an expected language is than its neighbours, before reading
+_FEWEST_LATIN_LETTERS = 15  # fewer are as likely to be a name, a brand or a misreading
+_FEWEST_OTHER_LETTERS = 3
+_NO_LANGUAGE = "zxx"
+_NOT_PROSE = regex.compile(r"\S*(?:[@/\d]|\.(?:com|org|net)\b)\S*")
+_LATIN, _LETTER = regex.compile(r"\p{Latin}"), regex.compile(r"\p{L}")
+
+
+def language_of(text: str, expected: Collection[str] = ()) -> str | None:
+    """A BCP 47 tag, or None if the text is too short or too garbled to tell."""
+    words = " ".join(_NOT_PROSE.sub("", " ".join(w[:40] for w in plain(text).split())).split())
+    latin = len(_LATIN.findall(words))
+    others = len(_LETTER.findall(words)) - latin
+    if latin > others and is_english(words):
+        return "en"
+    if latin < _FEWEST_LATIN_LETTERS and others < max(_FEWEST_OTHER_LETTERS, latin):
+        return None
+    chances: dict[str, float] = {
+        tag: chance * (_EXPECTED if tag in expected else 1)
+        for tag, chance in identifier().rank(words)
+    }
+    best = max(chances, key=chances.__getitem__)
+    return best if chances[best] > _SURE * sum(chances.values()) and best != _NO_LANGUAGE else None
+
+
+@cache
+def identifier() -> LanguageIdentifier:
+    return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)
