@@ -1,1 +1,1 @@
-"""Data sets, training and evaluation."""
+"""Data sets, training and evaluation. Start at `train.py`. It may import `models` only."""

@@ -2,7 +2,7 @@
 
 import csv
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import StrEnum
 from typing import Self
@@ -29,6 +29,7 @@ class VerdictWriter:
     def __init__(self, format: Format) -> None:
         self._format = format
         self._started = False
+        self._scores: list[str] = []  # the CSV's columns, which a later bundle cannot change
 
     def __enter__(self) -> Self:
         return self
@@ -40,11 +41,12 @@ class VerdictWriter:
         if self._format is Format.jsonl:
             print(verdict.model_dump_json())
         elif self._format is Format.csv:
-            cells = _cells(verdict)
             writer = csv.writer(sys.stdout, lineterminator="\n")
             if not self._started:
-                writer.writerow(cells)
-            writer.writerow(map(_inert, cells.values()))
+                fixed = _cells(verdict, [])
+                self._scores = [name for name, _ in verdict.scores if name not in fixed]
+                writer.writerow(_cells(verdict, self._scores))
+            writer.writerow(map(_inert, _cells(verdict, self._scores).values()))
         else:
             if not self._started:
                 print(_ROW.format("DECISION", "RISK", "MEME", "CACHED", "ID", "TEXT"))
@@ -56,6 +58,14 @@ class VerdictWriter:
 def printable(text: str) -> str:
     """One line that cannot move the cursor, recolour a terminal or reorder what is around it."""
     return "".join(c if c.isprintable() else " " for c in text)
+
+
+def print_table(rows: Sequence[Sequence[object]]) -> None:
+    """The first and last columns are set to the left, and the figures between to the right."""
+    table = [[printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for first, *middle, last in table:
+        print(first.ljust(widths[0]), *map(str.rjust, middle, widths[1:]), last, sep="  ")
 
 
 def _row(verdict: Verdict) -> str:
@@ -74,14 +84,15 @@ def _row(verdict: Verdict) -> str:
     return printable(row).rstrip()
 
 
-def _cells(verdict: Verdict) -> dict[str, object]:
+def _cells(verdict: Verdict, columns: Sequence[str]) -> dict[str, object]:
+    scores = verdict.scores.model_dump(exclude_none=True)
     return {
         "id": verdict.id,
         "decision": verdict.decision,
         "reasons": " ".join(verdict.reasons),
         "risk": verdict.risk,
         "is_meme": verdict.is_meme,
-        **verdict.scores.model_dump(),
+        **{name: scores.pop(name, None) for name in columns},
         "labels": " ".join(f"{task}={label}" for task, label in verdict.labels.items()),
         "tags": ", ".join(verdict.tags),
         "text": verdict.text,
@@ -90,6 +101,7 @@ def _cells(verdict: Verdict) -> dict[str, object]:
         "sha256": verdict.sha256,
         "model": verdict.model,
         "cached": verdict.cached,
+        "other_scores": " ".join(f"{name}={score}" for name, score in scores.items()),
     }
 
 

@@ -1,25 +1,21 @@
 """`memetag models`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from memetag.cli.options import with_settings
-from memetag.cli.output import printable, progress, stderr
-from memetag.cli.training import Images, Split, SplitChoice
+from memetag.cli.output import print_table, printable, progress, stderr
+from memetag.cli.training import Images, Split, print_comparison
 from memetag.models.bundles.registry import Registry
 from memetag.models.errors import BundleError, SetupError
 from memetag.models.post import utc_milliseconds
-from memetag.models.settings import PolicySettings, RegistrySettings, RuntimeSettings
-
-if TYPE_CHECKING:
-    from memetag.trainer.evaluate.promotion import Comparison
+from memetag.models.settings import ModelSettings, PolicySettings, RegistrySettings, RuntimeSettings
 
 models = typer.Typer(rich_markup_mode=None)
 
 _BUNDLE = "A bundle's folder, or its name in the registry."
-_ROW = "{:<12}  {:>6}  {:>7}  {:>9}  {}"
 
 
 @models.command("list")
@@ -41,20 +37,19 @@ def list_bundles(
     added = {e.bundle: utc_milliseconds(e.at) for e in state.history if e.action == "add"}
     roles = dict.fromkeys(state.earlier[-1:], "previous")
     roles |= {state.shadow or "": "shadow", state.current or "": "current"}
-    print(f"{'ROLE':<8}  {'ADDED':<24}  {'REVIEW AT':>9}  NAME")
-    damaged = False
+    table = [["ROLE", "ADDED", "REVIEW AT", "NAME"]]
     for name in state.bundles:
         try:
-            limits = registry.open(name).manifest.thresholds.values()
-            threshold = "/".join(dict.fromkeys(f"{limit:.3f}" for limit in limits))
+            limits = registry.open(name).manifest.thresholds
+            review = ",".join(f"{score}={limit:.3f}" for score, limit in limits.items())
         except BundleError as error:
-            threshold, damaged = "DAMAGED", True
+            review = "DAMAGED"
             stderr.print(printable(str(error)))
-        row = f"{roles.get(name, '-'):<8}  {added.get(name, '-'):<24}  {threshold:>9}  {name}"
-        print(printable(row))
+        table.append([roles.get(name, "-"), added.get(name, "-"), review, name])
+    print_table(table)
     if not state.current:
         stderr.print("Nothing is promoted yet, so workers run the default bundle.")
-    raise typer.Exit(int(damaged))
+    raise typer.Exit(int(any(row[2] == "DAMAGED" for row in table)))
 
 
 @models.command()
@@ -94,7 +89,7 @@ def promote(
         list[Path] | None,
         typer.Argument(metavar="DATA", help="The evaluation set, as for `memetag eval`."),
     ] = None,
-    split: Split = SplitChoice.test,
+    split: Split = "test",
     images: Images = None,
     force: Annotated[
         bool, typer.Option("--force", help="Promote it even if it is worse, or with no data.")
@@ -107,22 +102,20 @@ def promote(
     registry = _registry(settings)
     source = registry.find(bundle)
 
-    from memetag.models.runtime.device import Runtime
-    from memetag.trainer.evaluate import evaluation, promotion
+    from memetag.trainer.data.datasets import read_split
+    from memetag.trainer.evaluate import promotion
 
-    examples = evaluation.rows_of(data, split.value, images or []) if data else []
-    device = Runtime.choose(runtime)
-    result = promotion.promote(registry, source, examples, policy, device, progress, force=force)
-    for comparison in result.comparisons:
-        _print(comparison)
-    objections = ", and ".join(o for c in result.comparisons for o in c.objections)
-    if not result.promoted:
-        stderr.print(
-            printable(f"Refused: {result.candidate} {objections}. --force overrules this.")
-        )
+    examples = read_split(data, split, images or []) if data else []
+    both = ModelSettings(**dict(policy), **dict(runtime))
+    name, comparisons = promotion.promote(registry, source, examples, both, progress, force=force)
+    for comparison in comparisons:
+        print_comparison(comparison)
+    objections = ", and ".join(o for c in comparisons for o in c.objections)
+    if objections and not force:
+        stderr.print(printable(f"Refused: {name} {objections}. --force overrules this."))
         raise typer.Exit(1)
     despite = f", although it {objections}" if objections else ""
-    print(printable(f"{result.candidate} is current{despite}."))
+    print(printable(f"{name} is current{despite}."))
 
 
 @models.command()
@@ -136,15 +129,3 @@ def _registry(settings: RegistrySettings) -> Registry:
     if not settings.registry:
         raise SetupError("Give the workers' registry folder as --registry or MEMETAG_REGISTRY.")
     return Registry(settings.registry)
-
-
-def _print(comparison: "Comparison") -> None:
-    print(_ROW.format(comparison.rows.upper(), "ROWS", "CURRENT", "CANDIDATE", "CHANGE (95%)"))
-    for change in comparison.changes:
-        d = change.difference
-        difference = f"{d.value:+.3f} ({d.low:+.3f} to {d.high:+.3f})"
-        print(_ROW.format(change.measure.name, change.rows, *change.figures(), difference))
-    if comparison.unsettled:
-        measures = ", ".join(comparison.unsettled)
-        print(f"Too few {comparison.rows} to tell whether the candidate is worse in: {measures}.")
-    print()

@@ -1,19 +1,18 @@
 """`memetag train` and `memetag eval`."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from memetag.cli.options import with_settings
-from memetag.cli.output import printable, progress, stderr
-from memetag.models.errors import SetupError
+from memetag.cli.output import print_table, printable, progress, stderr
 from memetag.models.settings import ModelSettings
 from memetag.trainer.settings import TrainSettings
 
 if TYPE_CHECKING:
-    from memetag.trainer.evaluate.impact import Impact
+    from memetag.trainer.evaluate.metrics import Impact
+    from memetag.trainer.evaluate.promotion import Comparison
 
 Data = Annotated[
     list[Path],
@@ -25,24 +24,12 @@ Images = Annotated[
     list[Path] | None,
     typer.Option(metavar="DIR", help="Where to find the images that feedback names by sha256."),
 ]
-_POLICY_ROW = "{:<24} {:>8} {:>9} {:>9} {:>9} {:>10}  {}"
-_COLUMNS = {
-    "auroc": "AUROC",
-    "accuracy": "ACCURACY",
-    "macro_f1": "MACRO-F1",
-    "recall": "RECALL",
-    "false_positive_rate": "FALSE POS",
-}
-
-
-class SplitChoice(StrEnum):
-    train = "train"
-    val = "val"
-    test = "test"
-    all = "all"
-
-
-Split = Annotated[SplitChoice, typer.Option(help="Rows that have no split are always measured.")]
+Split = Annotated[
+    Literal["train", "val", "test", "all"],
+    typer.Option(help="Rows that have no split are always measured."),
+]
+_METRICS = ("auroc", "accuracy", "macro_f1", "recall", "false_positive_rate")
+_TITLES = ("AUROC", "ACCURACY", "MACRO-F1", "RECALL", "FALSE POS")
 
 
 def _share(text: str) -> float:
@@ -80,7 +67,7 @@ def train(
     for spec in bundle.manifest.detectors:
         for name, score in spec.scores.items():
             auroc = score.validation.get("auroc")
-            measured = f", validation AUROC {auroc:.3f}" if auroc else ""
+            measured = f", validation AUROC {auroc:.3f}" if auroc is not None else ""
             print(f"{name}: threshold {score.threshold:.3f}{measured}")
 
 
@@ -88,7 +75,7 @@ def train(
 def evaluate(
     data: Data,
     settings: ModelSettings,
-    split: Split = SplitChoice.test,
+    split: Split = "test",
     images: Images = None,
     prevalence: Annotated[
         float | None,
@@ -104,46 +91,48 @@ def evaluate(
 ) -> None:
     """Measure a bundle on labelled data."""
     from memetag.models.pipeline import Pipeline
+    from memetag.trainer.data.datasets import read_split
     from memetag.trainer.evaluate import evaluation, report
 
-    examples = evaluation.rows_of(data, split.value, images or [])
+    examples = read_split(data, split, images or [])
     pipeline = Pipeline.load(settings)
-    cases = evaluation.judge_examples(examples, pipeline, progress)
-    result = evaluation.evaluate(cases, pipeline.judge, split.value, prevalence)
-    for name, section in result.sections().items():
-        print(f"{name.upper():<24} {'ROWS':>6}", *(f"{title:>9}" for title in _COLUMNS.values()))
+    rows = evaluation.judge_examples(examples, pipeline, progress)
+    result = evaluation.evaluate(rows, pipeline.judge, split, prevalence)
+    for title, section in result.sections().items():
+        table: list[list[object]] = [[title.upper(), "ROWS", *_TITLES]]
         for source, measures in section.items():
-            found = (measures.metrics.get(column) for column in _COLUMNS)
-            cells = (f"{e.value:>9.3f}" if e else f"{'-':>9}" for e in found)
-            print(f"{printable(source):<24} {measures.rows:>6}", *cells)
+            found = map(measures.metrics.get, _METRICS)
+            table.append([source, measures.rows, *(f"{e.value:.3f}" if e else "-" for e in found)])
+        print_table(table)
         print()
     if result.policy:
         _print_policy(result.policy)
     elif prevalence or settings.policy:
         stderr.print("The policy is not measured: that needs harmful and harmless rows.")
     if out:
-        page = report.html_report(result, cases, pipeline.gate_encoder)
-        try:
-            out.mkdir(parents=True, exist_ok=True)
-            (out / "eval.json").write_text(result.model_dump_json(indent=2), encoding="utf-8")
-            (out / "report.html").write_text(page, encoding="utf-8", errors="replace")
-        except OSError as error:
-            raise SetupError(f"Cannot write to {out} ({error.strerror}): set --out.") from error
+        report.write(out, result, rows, pipeline)
         print(printable(f"The report is {out / 'report.html'}"))
 
 
+def print_comparison(comparison: "Comparison") -> None:
+    header = (comparison.rows.upper(), "ROWS", "CURRENT", "CANDIDATE", "CHANGE (95%)")
+    print_table([header, *((c.measure, c.rows, *c.figures()) for c in comparison.changes)])
+    if measures := ", ".join(comparison.unsettled):
+        print(f"Too few {comparison.rows} to tell whether the candidate is worse in: {measures}.")
+    print()
+
+
 def _print_policy(policy: "Impact") -> None:
-    print(
-        _POLICY_ROW.format(
-            "POLICY", "HARMFUL", "HARMLESS", "RECALL", "FALSE POS", "PER 10,000", "PRECISION (95%)"
-        )
-    )
+    table: list[list[object]] = [
+        ["POLICY", "HARMFUL", "HARMLESS", *_TITLES[-2:], "PER 10,000", "PRECISION (95%)"]
+    ]
     for name, action in policy.actions.items():
         p = action.precision
         rates = (f"{rate:.3f}" for rate in (action.recall, action.false_positive_rate))
         precision = f"{p.value:.3f} ({p.low:.3f}-{p.high:.3f})" if p else "-"
         posts = f"{action.per_10_000_posts:.0f}"
-        print(_POLICY_ROW.format(name, action.harmful, action.harmless, *rates, posts, precision))
+        table.append([name, action.harmful, action.harmless, *rates, posts, precision])
+    print_table(table)
     print(
         f"Of {policy.harmful} harmful and {policy.harmless} harmless rows. The last two columns "
         f"are at a prevalence of {100 * policy.prevalence:.3g}%."

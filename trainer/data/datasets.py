@@ -64,17 +64,25 @@ def read_datasets(paths: Sequence[Path], images: Sequence[Path] = ()) -> list[Ex
                 f"{path} has no labelled rows: give a CSV or JSON Lines file, a folder of them, "
                 "or a folder with `harmful` and `harmless` folders of images."
             )
-        report(problems)
+        warn_left_out(problems)
         examples += usable
     # Hateful Memes lists some images in both of its dev files.
     examples = list({repr((replace(e, where=""), e.text)): e for e in examples}.values())
     if feedback:
         examples, problems = with_feedback(examples, feedback, images)
-        report(problems)
+        warn_left_out(problems)
     return examples
 
 
-def report(problems: Sequence[str]) -> None:
+def read_split(paths: Sequence[Path], split: str, images: Sequence[Path]) -> list[Example]:
+    """The rows of one split, or of "all", and those that have none."""
+    examples = [e for e in read_datasets(paths, images) if split in (e.split or split, "all")]
+    if not examples:
+        raise DataError(f"The data has no {split} rows: set --split.")
+    return examples
+
+
+def warn_left_out(problems: Sequence[str]) -> None:
     for problem in problems[:_PROBLEMS_SHOWN]:
         log.warning("Left out %s.", problem)
     if len(problems) > _PROBLEMS_SHOWN:

@@ -1,13 +1,12 @@
 """An example: one labelled row of a data set, whatever its format was."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from memetag.models.errors import DataError
-from memetag.trainer.data.spool import Spooled
 
 Split = Literal["train", "val", "test"]
 
@@ -45,13 +44,18 @@ class Example:
     where: str  # the file and row, for messages
     split: Split | None
     image: Path | None = None
-    inline: Spooled | None = None  # the image, when `image` is the data file that held it
+    inline: Callable[[], bytes] | None = None  # reads an image that came inside the file `image`
     text: str | None = field(default=None, repr=False)  # with an image, it replaces OCR
     harmful: bool | None = None
     meme: bool | None = None
     tasks: Mapping[str, str] = field(default_factory=dict)  # other labels, such as the target
     keywords: tuple[str, ...] = ()
     group: str | None = None  # `eval` reports how often each group's harmless rows are flagged
+
+    @property
+    def truth(self) -> bool | None:
+        """The harm label to measure against: a non-meme that has none counts as harmless."""
+        return False if self.harmful is None and self.meme is False else self.harmful
 
 
 def slug(text: str) -> str:

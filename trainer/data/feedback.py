@@ -3,26 +3,48 @@
 import hashlib
 import json
 import logging
-from collections.abc import Collection, Iterator, Sequence
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from memetag.models.bank.entry import entry_key, image_of
+from memetag.models.bank.entry import Rank, entry_key, image_of, rank
 from memetag.models.bank.feedback import Feedback
-from memetag.models.bank.precedence import Rank, rank
 from memetag.models.errors import BadPost, DataError
 from memetag.models.images.files import find_images, read_image
 from memetag.trainer.data.examples import Example, slug
-from memetag.trainer.data.spool import Spool, Spooled
 from memetag.trainer.data.tables import is_json_lines, read_lines
 
 log = logging.getLogger(__name__)
 
 _SOURCE = "feedback"
 _SNIFFED = 30  # lines
+_Inline = dict[str, Callable[[], bytes]]  # what reads each image, by its sha256
+
+
+class _Spool:
+    """Inline images, in a file with no name: even a run that is killed leaves no copy behind."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the last example)
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def keep(self, data: bytes) -> Callable[[], bytes]:
+        with self._lock:
+            return partial(self._read, self._file.seek(0, os.SEEK_END), self._file.write(data))
+
+    def _read(self, offset: int, size: int) -> bytes:
+        with self._lock:
+            self._file.seek(offset)
+            return self._file.read(size)
 
 
 class _Decision(NamedTuple):
@@ -95,16 +117,21 @@ def with_feedback(
     return examples, problems + gone
 
 
-def _latest(files: Sequence[Path]) -> tuple[dict[str, Example], dict[str, Spooled], list[str]]:
+def _latest(files: Sequence[Path]) -> tuple[dict[str, Example], _Inline, list[str]]:
     latest: dict[str, _Decision] = {}
-    inline: dict[str, Spooled] = {}
-    spool, positions = Spool(), count()
+    inline: _Inline = {}
+    spool, positions = _Spool(), count()
     problems, now = [], datetime.now(UTC)
     for file in files:
         good, bad = 0, []
-        for where, record in _records(file):
-            if isinstance(record, BadPost):
-                bad.append(f"{where}: {record.message.rstrip('.')}")
+        for number, line in enumerate(read_lines(file), 1):
+            if not line.strip():
+                continue
+            where = f"{file}:{number}"
+            try:
+                record = Feedback.parse(line.encode())
+            except BadPost as error:
+                bad.append(f"{where}: {error.message.rstrip('.')}")
                 continue
             good += 1
             if record.image and record.key not in inline:
@@ -131,15 +158,6 @@ def _overruled(decision: _Decision, bare: _Decision | None) -> bool:
     if decision.example.harmful or not bare or not bare.example.harmful:
         return False
     return bare.outranks(decision)
-
-
-def _records(file: Path) -> Iterator[tuple[str, Feedback | BadPost]]:
-    for number, line in enumerate(read_lines(file), 1):
-        if line.strip():
-            try:
-                yield f"{file}:{number}", Feedback.parse(line.encode())
-            except BadPost as error:
-                yield f"{file}:{number}", error
 
 
 def _example(record: Feedback, file: Path, where: str) -> Example:

@@ -1,26 +1,35 @@
-"""Stage one: examples with their images read and encoded, by the code that serves them."""
+"""Examples with their images read and encoded by the code that serves them, and stored."""
 
 import io
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeVar
 
 from PIL import Image
 
+from memetag.models.assessment import Assessment
+from memetag.models.copies import Copies
 from memetag.models.detectors.paired import Pair, PairEncoders
 from memetag.models.encoders.encoder import Encoder
 from memetag.models.errors import BadPost
+from memetag.models.extraction import Extraction
 from memetag.models.features import Features
 from memetag.models.images.decoding import pictures
 from memetag.models.images.files import read_image
+from memetag.models.job import Job
+from memetag.models.ocr.networks import OcrNetworks
+from memetag.models.ocr.reader import Ocr
+from memetag.models.pipeline import Pipeline
 from memetag.models.post import Content
 from memetag.models.runtime.device import Runtime
-from memetag.trainer.data.datasets import report
+from memetag.trainer.data.database import FeatureStore
+from memetag.trainer.data.datasets import warn_left_out
 from memetag.trainer.data.examples import Example
-from memetag.trainer.data.store import FeatureStore
 
+_Found = TypeVar("_Found")
 # Takes a description and a total; yields a function to call as each unit of work is done.
 Progress = Callable[[str, int | None], AbstractContextManager[Callable[..., None]]]
 
@@ -38,7 +47,7 @@ class Sample:
 
 def content_of(example: Example) -> Content:
     assert example.image
-    image = example.inline.read() if example.inline else read_image(example.image)
+    image = example.inline() if example.inline else read_image(example.image)
     return Content(image=image, overlay_text=example.text)
 
 
@@ -54,12 +63,14 @@ def shrunk(content: Content, side: int) -> bytes:
 @dataclass(frozen=True, kw_only=True)
 class Sampler:
     store: FeatureStore
-    threads: int
+    ocr: Ocr
+    runtime: Runtime
     progress: Progress
 
     @classmethod
     def load(cls, runtime: Runtime, progress: Progress) -> Self:
-        return cls(store=FeatureStore(runtime), threads=runtime.threads, progress=progress)
+        store, ocr = FeatureStore(runtime.cache_dir), Ocr(OcrNetworks.load(runtime))
+        return cls(store=store, ocr=ocr, runtime=runtime, progress=progress)
 
     def encode(
         self,
@@ -68,25 +79,66 @@ class Sampler:
         encoders: Sequence[Encoder],
         content: Callable[[Example], Content] = content_of,
     ) -> list[Sample]:
-        """Images that cannot be decoded are reported and left out."""
+        """With these encoders' vectors in each frame that has words."""
 
-        def one(example: Example) -> Sample | str:
+        def work(post: Content, stored: Features | None) -> tuple[Features, None]:
+            extraction = Extraction(post, self.runtime)
+            read = stored or extraction.read(self.ocr, encoders)
+            return extraction.encoded(read, [f.index for f in read.with_words], encoders), None
+
+        return [sample for sample, _ in self._each(description, examples, content, work)]
+
+    def assess(
+        self, pipeline: Pipeline, examples: Sequence[Example]
+    ) -> list[tuple[Sample, Assessment]]:
+        """The store stands where Redis does for a worker."""
+
+        def work(post: Content, stored: Features | None) -> tuple[Features, Assessment]:
+            [outcome] = pipeline.assess([Job(content=post, features=stored)])
+            if isinstance(outcome, BadPost):
+                raise outcome
+            return outcome.features, outcome.assessment
+
+        return self._each("Judging images", [e for e in examples if e.image], content_of, work)
+
+    def _each(
+        self,
+        description: str,
+        examples: Sequence[Example],
+        content: Callable[[Example], Content],
+        work: Callable[[Content, Features | None], tuple[Features, _Found]],
+    ) -> list[tuple[Sample, _Found]]:
+        """Copies share their work. Images that cannot be decoded are reported and left out."""
+        copies: Copies[Future[tuple[Features, _Found]]] = Copies()
+        lock = threading.Lock()
+
+        def through_store(post: Content) -> tuple[Features, _Found]:
+            stored = self.store.features(post.key, self.ocr.fingerprint)
+            features, found = work(post, stored)
+            if features is not stored:
+                self.store.keep_features(post.key, self.ocr.fingerprint, features)
+            return features, found
+
+        def one(example: Example) -> tuple[Sample, _Found] | str:
             try:
                 post = content(example)
                 if content is not content_of:
                     self.store.note_thumbnail(content_of(example).sha256, post.sha256)
-                features = self.store.features(post, encoders)
+                with lock:
+                    shared, _ = copies.share(post.key, lambda: workers.submit(through_store, post))
+                features, found = shared.result()
             except BadPost as error:
                 return f"{example.where}: {str(error).rstrip('.')}"
-            return Sample(example=example, sha256=post.sha256, features=features)
+            return Sample(example=example, sha256=post.sha256, features=features), found
 
         results = []
         with (
             self.progress(description, len(examples)) as advance,
-            ThreadPoolExecutor(self.threads) as pool,
+            ThreadPoolExecutor(self.runtime.threads) as workers,
+            ThreadPoolExecutor(self.runtime.threads) as readers,
         ):
-            for result in pool.map(one, examples):
+            for result in readers.map(one, examples):
                 results.append(result)
                 advance()
-        report([result for result in results if isinstance(result, str)])
-        return [result for result in results if isinstance(result, Sample)]
+        warn_left_out([result for result in results if isinstance(result, str)])
+        return [result for result in results if not isinstance(result, str)]

@@ -15,10 +15,4 @@ TEMPLATES = Environment(
 
 
 def model_card(bundle: Bundle, base: Bundle | None) -> str:
-    kept = base and bundle.manifest.checksums.items() & base.manifest.checksums.items()
-    return TEMPLATES.get_template("card.md").render(
-        name=bundle.name,
-        m=bundle.manifest,
-        kept=sorted(name for name, _ in kept or ()),
-        base=base and base.name,
-    )
+    return TEMPLATES.get_template("card.md").render(bundle=bundle, base=base)

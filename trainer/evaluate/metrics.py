@@ -1,4 +1,4 @@
-"""How good a score is, with 95% intervals that stay honest on few rows."""
+"""How good a score or a policy is, with 95% intervals that stay honest on few rows."""
 
 import math
 from collections.abc import Sequence
@@ -11,12 +11,18 @@ from scipy.optimize import brentq
 from scipy.stats import binom, binomtest, norm, rankdata
 from sklearn.metrics import auc, roc_curve
 
+from memetag.models.policy import Decision, Policy
+
+_Flags = NDArray[np.bool_]
+_Floats = NDArray[np.float64]
+
 _RESAMPLES = 500
 _BINS = 10
 _DRAWS = 20_000
 _TAILS = (0.025, 0.975)
 _Z = float(norm.ppf(_TAILS[1]))
 _FALSE_RATES = {"recall_at_1%": 0.01, "recall_at_5%": 0.05}
+_ACTIONS = {"review": {"review"}, "block": {"block"}, "either": {"review", "block"}}
 
 
 class Estimate(BaseModel):
@@ -57,15 +63,9 @@ def measure(truth: Sequence[bool], scores: Sequence[float], predicted: Sequence[
     )
 
 
-def point_metrics(
-    truth: NDArray[np.bool_], scores: NDArray[np.float64], predicted: NDArray[np.bool_]
-) -> dict[str, float]:
+def point_metrics(truth: _Flags, scores: _Floats, predicted: _Flags) -> dict[str, float]:
     (tn, fp), (fn, tp) = _confusion(truth, predicted).tolist()
-    metrics = {"accuracy": (tp + tn) / len(truth)}
-    if tp + fn:
-        metrics["recall"] = tp / (tp + fn)
-    if tn + fp:
-        metrics["false_positive_rate"] = fp / (tn + fp)
+    metrics = {name: count / rows for name, (count, rows) in _shares(tn, fp, fn, tp).items()}
     if tp + fn and tn + fp:
         false_rate, recall, _ = roc_curve(truth, scores, drop_intermediate=False)
         gaps = np.bincount(_bins(scores), scores - truth)
@@ -78,13 +78,20 @@ def point_metrics(
     return metrics
 
 
+def _shares(tn: int, fp: int, fn: int, tp: int) -> dict[str, tuple[int, int]]:
+    """The count and the rows of each share that has rows."""
+    right, recall, false_rate = (tp + tn, tn + fp + fn + tp), (tp, tp + fn), (fp, tn + fp)
+    shares = {"accuracy": right, "recall": recall, "false_positive_rate": false_rate}
+    return {name: share for name, share in shares.items() if share[1]}
+
+
 def share_interval(count: int, rows: int) -> tuple[float, float]:
     """Clopper and Pearson's exact interval."""
     low, high = binomtest(count, rows).proportion_ci()
     return round(float(low), 4), round(float(high), 4)
 
 
-def share_draws(count: int, rows: int, rng: np.random.Generator) -> NDArray[np.float64]:
+def share_draws(count: int, rows: int, rng: np.random.Generator) -> _Floats:
     """What the true share may be, from Jeffreys' prior."""
     return rng.beta(count + 0.5, rows - count + 0.5, _DRAWS)
 
@@ -94,7 +101,7 @@ def interval(draws: ArrayLike) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def placements(truth: ArrayLike, scores: ArrayLike) -> list[NDArray[np.float64]]:
+def placements(truth: ArrayLike, scores: ArrayLike) -> list[_Floats]:
     """For each row, the share of the other class that it is ranked rightly against.
 
     The positives come first. The mean of either array is the AUROC (DeLong and others, 1988).
@@ -118,19 +125,82 @@ def paired_change(before: Sequence[ArrayLike], after: Sequence[ArrayLike]) -> Es
     return Estimate.of(float(changes[0].mean()), max(centre - reach, -1), min(centre + reach, 1))
 
 
+class Action(BaseModel):
+    harmful: int  # rows that it would have been taken on
+    harmless: int
+    recall: float
+    recall_interval: tuple[float, float]
+    false_positive_rate: float
+    false_positive_rate_interval: tuple[float, float]
+    per_10_000_posts: float  # at the prevalence
+    precision: Estimate | None  # at the prevalence; None if the action was never taken
+
+
+class Impact(BaseModel):
+    """What a policy would have flagged, and how often rightly where harm is as rare as live."""
+
+    review_thresholds: dict[str, float]
+    block_thresholds: dict[str, float]
+    harmful: int
+    harmless: int
+    prevalence: float
+    actions: dict[str, Action]
+
+
+def impact(
+    outcomes: Sequence[tuple[bool, Decision]], policy: Policy, prevalence: float | None
+) -> Impact | None:
+    """From each row's harm label and decision. With no `prevalence`, the rows' own is used."""
+    harmful = [decision for truth, decision in outcomes if truth]
+    harmless = [decision for truth, decision in outcomes if not truth]
+    if not (harmful and harmless):
+        return None
+    prevalence = prevalence or len(harmful) / len(outcomes)
+    return Impact(
+        review_thresholds=dict(policy.review),
+        block_thresholds=dict(policy.block),
+        harmful=len(harmful),
+        harmless=len(harmless),
+        prevalence=prevalence,
+        actions={
+            name: _action([d in taken for d in harmful], [d in taken for d in harmless], prevalence)
+            for name, taken in _ACTIONS.items()
+        },
+    )
+
+
+def _action(harmful: list[bool], harmless: list[bool], prevalence: float) -> Action:
+    recall, false_rate = sum(harmful) / len(harmful), sum(harmless) / len(harmless)
+    share = prevalence * recall + (1 - prevalence) * false_rate
+    precision = None
+    if share:
+        # Jeffreys' interval for each rate. A bootstrap would call a precision of 1 certain when a
+        # small set has no false positive, which is just where a rare harm makes it least so.
+        rng = np.random.default_rng(0)
+        right, wrong = (
+            weight * share_draws(sum(rows), len(rows), rng)
+            for weight, rows in ((prevalence, harmful), (1 - prevalence, harmless))
+        )
+        precision = Estimate.of(prevalence * recall / share, *interval(right / (right + wrong)))
+    return Action(
+        harmful=sum(harmful),
+        harmless=sum(harmless),
+        recall=round(recall, 4),
+        recall_interval=share_interval(sum(harmful), len(harmful)),
+        false_positive_rate=round(false_rate, 4),
+        false_positive_rate_interval=share_interval(sum(harmless), len(harmless)),
+        per_10_000_posts=round(10_000 * share, 1),
+        precision=precision,
+    )
+
+
 def _small_sample_bounds(
-    truth: NDArray[np.bool_], scores: NDArray[np.float64], predicted: NDArray[np.bool_]
+    truth: _Flags, scores: _Floats, predicted: _Flags
 ) -> dict[str, tuple[float, ...]]:
     (tn, fp), (fn, tp) = _confusion(truth, predicted).tolist()
     positives, negatives = tp + fn, tn + fp
-    shares = {
-        "accuracy": (tp + tn, len(truth)),
-        "recall": (tp, positives),
-        "false_positive_rate": (fp, negatives),
-    }
-    bounds: dict[str, tuple[float, ...]] = {
-        name: share_interval(count, rows) for name, (count, rows) in shares.items() if rows
-    }
+    shares = _shares(tn, fp, fn, tp)
+    bounds: dict[str, tuple[float, ...]] = {name: share_interval(*s) for name, s in shares.items()}
     if not (positives and negatives):
         return bounds
     rng = np.random.default_rng(0)
@@ -164,9 +234,7 @@ def _auroc_bounds(auroc: float, positives: int, negatives: int) -> tuple[float, 
     return lowest(auroc), 1 - lowest(1 - auroc)
 
 
-def _recall_bounds(
-    truth: NDArray[np.bool_], scores: NDArray[np.float64], false_rate: float
-) -> tuple[float, ...]:
+def _recall_bounds(truth: _Flags, scores: _Floats, false_rate: float) -> tuple[float, ...]:
     """Few positives leave the recall in doubt, and few negatives the threshold."""
     positives, negatives = scores[truth], np.sort(scores[~truth])[::-1]
     thresholds = np.concatenate([[np.inf], negatives, [-np.inf]])
@@ -179,9 +247,9 @@ def _recall_bounds(
     )
 
 
-def _bins(scores: NDArray[np.float64]) -> NDArray[np.int64]:
+def _bins(scores: _Floats) -> NDArray[np.int64]:
     return np.minimum(scores * _BINS, _BINS - 1).astype(np.int64)
 
 
-def _confusion(truth: NDArray[np.bool_], predicted: NDArray[np.bool_]) -> NDArray[np.int64]:
+def _confusion(truth: _Flags, predicted: _Flags) -> NDArray[np.int64]:
     return np.bincount(2 * truth + predicted, minlength=4).reshape(2, 2)

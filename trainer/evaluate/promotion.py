@@ -4,55 +4,46 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from memetag.models.bundles.bundle import GATE, MEMETAG, Bundle
+from memetag.models.bundles.bundle import Bundle
 from memetag.models.bundles.registry import Registry
 from memetag.models.errors import BundleError, DataError, SetupError
 from memetag.models.pipeline import Pipeline
-from memetag.models.policy import Policy
 from memetag.models.runtime.device import Runtime
-from memetag.models.settings import PolicySettings
+from memetag.models.settings import ModelSettings
+from memetag.models.verdict import Judge
 from memetag.trainer.data.examples import Example
 from memetag.trainer.data.samples import Progress
-from memetag.trainer.evaluate.evaluation import Case, judge_examples
+from memetag.trainer.evaluate.evaluation import Judged, judge_examples
 from memetag.trainer.evaluate.metrics import Estimate, paired_change, placements
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Measure:
-    name: str
+class _Limits(NamedTuple):
     fault: str  # what a candidate does that loses by this measure
     more_is_better: bool
-    trifle: float  # a loss up to this passes, even if it is certain
-    grave: float  # a loss from this on is refused, even if it may be chance
+    small: float  # a loss up to this passes, even if it is certain
+    large: float  # a loss from this on is refused, even if it may be chance
 
 
-AUROC = Measure(name="AUROC", fault="ranks {} worse", more_is_better=True, trifle=0.01, grave=0.05)
-RECALL = Measure(
-    name="recall", fault="catches fewer harmful {}", more_is_better=True, trifle=0.02, grave=0.1
-)
-FALSE_FLAGS = Measure(
-    name="false flags",
-    fault="flags more harmless {}",
-    more_is_better=False,
-    trifle=0.01,
-    grave=0.05,
-)
-FALSE_BLOCKS = Measure(
-    name="false blocks", fault="blocks more harmless {}", more_is_better=False, trifle=0, grave=0.01
-)
+_LIMITS = {
+    "AUROC": _Limits("ranks {} worse", True, small=0.01, large=0.05),
+    "recall": _Limits("catches fewer harmful {}", True, small=0.02, large=0.1),
+    "false flags": _Limits("flags more harmless {}", False, small=0.01, large=0.05),
+    "false blocks": _Limits("blocks more harmless {}", False, small=0, large=0.01),
+}
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Change:
     """One measure of the two bundles, on the same rows."""
 
-    measure: Measure
+    measure: str
     rows: int
     current: float  # the AUROC, or a count of rows
     candidate: float
@@ -61,26 +52,21 @@ class Change:
     @property
     def loss(self) -> Estimate:
         d = self.difference
-        return Estimate.of(-d.value, -d.low, -d.high) if self.measure.more_is_better else d
+        return Estimate.of(-d.value, -d.low, -d.high) if _LIMITS[self.measure].more_is_better else d
 
     @property
     def is_worse(self) -> bool:
         """By more than chance, and by enough to matter."""
-        return self.loss.low > 0 and self.loss.value > self.measure.trifle
-
-    @property
-    def looks_grave(self) -> bool:
-        # Where recall is low, all of it can be lost within a few points.
-        halved = self.measure is RECALL and self.candidate < self.current / 2
-        return halved or self.loss.value >= self.measure.grave
+        return self.loss.low > 0 and self.loss.value > _LIMITS[self.measure].small
 
     def figures(self) -> list[str]:
-        """The current bundle's and the candidate's."""
-        form = ".4f" if self.measure is AUROC else ".0f"
-        return [format(figure, form) for figure in (self.current, self.candidate)]
+        """The current bundle's, the candidate's, and the difference."""
+        form, d = ".4f" if self.measure == "AUROC" else ".0f", self.difference
+        difference = f"{d.value:+.3f} ({d.low:+.3f} to {d.high:+.3f})"
+        return [format(self.current, form), format(self.candidate, form), difference]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Comparison:
     rows: str  # "images" or "texts"
     changes: list[Change]  # those that the rows and the policy allow
@@ -89,50 +75,41 @@ class Comparison:
     def objections(self) -> list[str]:
         found = []
         for change in self.changes:
-            if change.is_worse or change.looks_grave:
-                old, new = change.figures()
-                fault = f"{change.measure.fault.format(self.rows)} ({new} against {old})"
+            limits, (old, new, _) = _LIMITS[change.measure], change.figures()
+            # Where recall is low, all of it can be lost within a few points.
+            halved = change.measure == "recall" and change.candidate < change.current / 2
+            if change.is_worse or halved or change.loss.value >= limits.large:
                 doubt = "" if change.is_worse else ", on too few rows to tell that from chance"
-                found.append(fault + doubt)
+                found.append(f"{limits.fault.format(self.rows)} ({new} against {old}){doubt}")
         return found
 
     @property
     def unsettled(self) -> list[str]:
-        """The measures for which these rows neither show a loss nor rule out a grave one."""
+        """The measures for which these rows neither show a loss nor rule out a large one."""
         unproven = (change for change in self.changes if not change.is_worse)
-        return [c.measure.name for c in unproven if c.loss.high >= c.measure.grave]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Promotion:
-    candidate: str
-    comparisons: list[Comparison]
-    promoted: bool
+        return [c.measure for c in unproven if c.loss.high >= _LIMITS[c.measure].large]
 
 
 def promote(
     registry: Registry,
     source: Path,
     examples: Sequence[Example],
-    policy: PolicySettings,
-    runtime: Runtime,
+    settings: ModelSettings,
     progress: Progress,
     *,
     force: bool = False,
-) -> Promotion:
-    """Forced, it needs no examples, but the candidate must still load."""
+) -> tuple[str, list[Comparison]]:
+    """The candidate's name and how it compares. Forced, it needs no examples, but must load."""
     if not (examples or force):
         raise SetupError("Give an evaluation set to compare the bundles on, or --force.")
 
     def loaded(bundle: Bundle) -> Pipeline:
-        return Pipeline(bundle, runtime, Policy.of(policy, bundle.manifest.review_threshold))
+        return Pipeline(bundle, Runtime.choose(settings), Judge.of(bundle, settings))
 
     candidate = loaded(Bundle.open(source))
-    state = registry.start()
-    name = candidate.bundle.name
+    state, name = registry.start(), candidate.bundle.name
     comparisons = []
     if examples and name != state.current:
-        _warn_of_leaks(candidate.bundle, examples)
         try:
             current = loaded(registry.current())
         except BundleError as error:
@@ -140,100 +117,74 @@ def promote(
                 f"The current bundle cannot be compared with: {error} "
                 "To replace it unseen, give --force and no data."
             ) from error
-        _check_covered(current.bundle, candidate.bundle, examples)
-        comparisons = compare(
-            *(judge_examples(examples, p, progress) for p in (current, candidate))
-        )
+        warn_of_leaks(candidate.bundle, examples)
+        before, after = (judge_examples(examples, p, progress) for p in (current, candidate))
+        comparisons = compare(before, after)
+        ranked = {c.rows for c in comparisons for x in c.changes if x.measure == "AUROC"}
+        if "images" not in ranked and _for_pictures(current) != _for_pictures(candidate):
+            raise DataError(
+                f"{name} judges pictures differently: "
+                "give an evaluation set with both harmful and harmless images."
+            )
+        if not ranked:
+            raise DataError("The evaluation set needs both harmful and harmless rows: set --split.")
     objected = any(comparison.objections for comparison in comparisons)
     if force or not objected:
         if registry.add(source) != name:
             raise BundleError(f"{source} changed while it was measured: promote it again.")
         registry.promote(name, replacing=state.current, forced=objected or not examples)
-    return Promotion(candidate=name, comparisons=comparisons, promoted=force or not objected)
+    return name, comparisons
 
 
-def _check_covered(current: Bundle, candidate: Bundle, examples: Sequence[Example]) -> None:
-    """Texts say nothing of the parts that look at pictures."""
-    changed = any(current.files[name] != candidate.files[name] for name in (GATE, MEMETAG))
-    labels = {bool(e.harmful) for e in examples if e.image and _is_labelled(e)}
-    if changed and len(labels) < 2:
-        raise DataError(
-            f"{candidate.name} judges pictures differently: "
-            "give an evaluation set with both harmful and harmless images."
-        )
+def _for_pictures(pipeline: Pipeline) -> list[object]:
+    """The detectors that texts say nothing of, with their files' checksums."""
+    manifest, from_words = pipeline.bundle.manifest, pipeline.assess_words("a").scores
+    specs = (spec for spec in manifest.detectors if spec.scores.keys() - from_words.keys())
+    return [(spec, [manifest.checksums[file] for file in spec.files]) for spec in specs]
 
 
-def _is_labelled(example: Example) -> bool:
-    """A non-meme with no harm label is harmless, as in `eval`."""
-    return example.harmful is not None or example.meme is False
-
-
-def compare(current: Sequence[Case], candidate: Sequence[Case]) -> list[Comparison]:
-    """A row that only one bundle can score, such as a text, counts as harmless to the other."""
-    labelled = {
-        id(case.example): case.example
-        for case in (*current, *candidate)
-        if _is_labelled(case.example)
-    }
-    kinds = {
-        kind: [example for example in labelled.values() if bool(example.image) == has_image]
-        for kind, has_image in (("images", True), ("texts", False))
-    }
-    if not any(len({bool(e.harmful) for e in rows}) == 2 for rows in kinds.values()):
-        raise DataError("The evaluation set needs both harmful and harmless rows: check --split.")
+def compare(current: Sequence[Judged], candidate: Sequence[Judged]) -> list[Comparison]:
+    """Of two bundles' judgements on the same examples. Images and texts are compared apart."""
+    earlier = {id(row.example): row for row in current}
+    pairs = [(old, new) for new in candidate if (old := earlier.get(id(new.example)))]
     return [
-        Comparison(rows=kind, changes=_changes(rows, current, candidate))
-        for kind, rows in kinds.items()
-        if rows
+        Comparison(kind, _changes(some))
+        for kind, has_image in (("images", True), ("texts", False))
+        if (some := [pair for pair in pairs if bool(pair[0].example.image) == has_image])
     ]
 
 
-def _changes(
-    rows: Sequence[Example], current: Sequence[Case], candidate: Sequence[Case]
-) -> list[Change]:
-    before, after = _outcomes(rows, current), _outcomes(rows, candidate)
-    if not any(case.decision == "block" for case in (*current, *candidate)):
-        before.pop(FALSE_BLOCKS, None)  # as with any policy that only reviews
+def _changes(pairs: Sequence[tuple[Judged, Judged]]) -> list[Change]:
+    before, after = map(_outcomes, zip(*pairs, strict=True))
+    if not any(row.decision == "block" for pair in pairs for row in pair):
+        before.pop("false blocks", None)  # as with any policy that only reviews
     changes = []
     for measure, old in before.items():
-        new = after[measure]
-        summary = np.mean if measure is AUROC else np.sum
-        changes.append(
-            Change(
-                measure=measure,
-                rows=sum(map(len, old)),
-                current=float(summary(old[0])),
-                candidate=float(summary(new[0])),
-                difference=paired_change(old, new),
-            )
-        )
+        new, summary = after[measure], np.mean if measure == "AUROC" else np.sum
+        figures = float(summary(old[0])), float(summary(new[0]))
+        changes.append(Change(measure, sum(map(len, old)), *figures, paired_change(old, new)))
     return changes
 
 
-def _outcomes(
-    rows: Sequence[Example], cases: Sequence[Case]
-) -> dict[Measure, list[NDArray[np.float64]]]:
-    """What each row adds to each measure."""
-    by_row = {id(case.example): case for case in cases}
-    judged = [by_row.get(id(example)) for example in rows]
-    harmful = np.array([bool(example.harmful) for example in rows])
-    flagged = np.array([bool(case and case.flagged) for case in judged], float)
-    blocked = np.array([bool(case and case.decision == "block") for case in judged], float)
+def _outcomes(judged: Sequence[Judged]) -> dict[str, list[NDArray[np.float64]]]:
+    """What each labelled row adds to each measure."""
+    rows = [row for row in judged if row.example.truth is not None]
+    harmful = np.array([row.example.truth for row in rows], bool)
+    flagged = np.array([row.flagged for row in rows], float)
+    blocked = np.array([row.decision == "block" for row in rows], float)
     outcomes = {}
     if harmful.any() and not harmful.all():
-        outcomes[AUROC] = placements(harmful, [case.risk if case else 0.0 for case in judged])
+        outcomes["AUROC"] = placements(harmful, [row.risk for row in rows])
     if harmful.any():
-        outcomes[RECALL] = [flagged[harmful]]
+        outcomes["recall"] = [flagged[harmful]]
     if not harmful.all():
-        outcomes |= {FALSE_FLAGS: [flagged[~harmful]], FALSE_BLOCKS: [blocked[~harmful]]}
+        outcomes |= {"false flags": [flagged[~harmful]], "false blocks": [blocked[~harmful]]}
     return outcomes
 
 
-def _warn_of_leaks(candidate: Bundle, examples: Sequence[Example]) -> None:
+def warn_of_leaks(candidate: Bundle, examples: Sequence[Example]) -> None:
     sources = {example.source for example in examples if example.split in (None, "train")}
-    for source in sorted(sources & candidate.manifest.memetag.trained_on.keys()):
-        log.warning(
-            "%s was trained on rows from %r. If these are among them, its figures flatter it.",
-            candidate.name,
-            source,
-        )
+    trained = {source for spec in candidate.manifest.detectors for source in spec.trained_on}
+    for source in sorted(sources & trained):
+        message = "%s was trained on rows from %r. If these are among them, its figures flatter it."
+        log.warning(message, candidate.name, source)
