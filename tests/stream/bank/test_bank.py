@@ -17,7 +17,7 @@ from typer.testing import CliRunner
 from memetag.cli.main import application
 from memetag.models.bank.entry import Entry
 from memetag.models.errors import SetupError
-from memetag.trainer.data.database import Database
+from memetag.trainer.data.database import FeatureStore
 
 WORDS, OTHER_WORDS = "they ruin our town", "lunch is at noon today"
 
@@ -351,7 +351,7 @@ def test_forget(rig, stack, memetag, tmp_path):
     old = {"image": meme.image, "decision": "block", "decided_at": ago(1)}
     rig.feedback(**old)
     becomes(rig, meme.copy, "block")
-    Database(tmp_path).execute("INSERT INTO features VALUES (?, 'ocr', 'value')", meme.sha256)
+    FeatureStore(tmp_path).execute("INSERT INTO features VALUES (?, 'ocr', 'value')", meme.sha256)
 
     flags = [meme.sha256, f"--redis-url={stack.redis.url}", f"--cache-dir={tmp_path}"]
     said = memetag("forget", *flags).stdout.splitlines()
@@ -382,12 +382,12 @@ def test_forget_needs_no_bank_topic(rig, stack, tmp_path):
 
 def test_forget_does_what_it_can_when_redis_fails(rig, stack, memetag, tmp_path):
     meme = Meme()
-    Database(tmp_path).execute("INSERT INTO features VALUES (?, 'ocr', 'value')", meme.sha256)
+    FeatureStore(tmp_path).execute("INSERT INTO features VALUES (?, 'ocr', 'value')", meme.sha256)
     with pytest.raises(SetupError, match="still be in Redis:"):
         memetag(
             "forget", meme.sha256, f"--redis-url={stack.redis.url}/99", f"--cache-dir={tmp_path}"
         )
-    assert Database(tmp_path).execute("SELECT value FROM features") is None
+    assert FeatureStore(tmp_path).execute("SELECT value FROM features") is None
 
 
 def test_a_new_worker_reads_the_whole_bank_before_it_judges(rig, stack, memetag, tmp_path):
