@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +12,7 @@ from memetag.models.errors import DataError
 from memetag.models.images.files import find_images
 from memetag.models.tables import is_workbook, suffix
 from memetag.trainer.data.examples import (
+    CATEGORIES,
     HARM_WORDS,
     MEME_WORDS,
     Example,
@@ -19,10 +20,11 @@ from memetag.trainer.data.examples import (
     slug,
     split_in,
     split_named,
+    vote_in,
     yes_or_no,
 )
 from memetag.trainer.data.feedback import is_feedback, with_feedback
-from memetag.trainer.data.tables import Row, is_labelled_workbook, is_table, read_table
+from memetag.trainer.data.tables import Row, is_label, is_labelled_workbook, is_table, read_table
 
 log = logging.getLogger(__name__)
 
@@ -138,7 +140,7 @@ def _table(path: Path) -> Iterator[Example | DataError]:
         log.warning("%s has no images beside it: its text is used alone.", path)
         for cells in good:
             cells.pop("image", None)
-    if good and not any(row.keys() & {"harmful", "meme"} for row in good):
+    if good and not any(is_label(name) for row in good for name in row):
         log.warning("%s has no `label` column, and is left out.", path)
         return
     with_images = any("image" in row for row in good)
@@ -191,37 +193,47 @@ def _example(path: Path, number: int, row: Row) -> Example:
         raise DataError(f"the image {row['image']!r} is missing")
     if not image and "text" not in row:
         raise DataError("no image and no text")
-    harm, _, target = row.get("harmful", "").partition(",")  # HarMeme's [harm level, target]
-    tasks = {name.removeprefix("label_"): slug(row[name]) for name in _task_columns(row)}
+    given = {name: value for name, value in row.items() if slug(value) not in _ABSENT}
+    tasks = {
+        name.removeprefix("label_"): slug(value)
+        for name, value in given.items()
+        if (name in _TASKS or name.startswith("label_")) and name != "label_harmful"
+    }
+    harm, _, target = given.get("harmful", "").partition(",")  # HarMeme's [harm level, target]
     if target.strip() and slug(harm) in HARM_WORDS:
         tasks["target"] = slug(target)
     else:
-        harm = row.get("harmful", "")
+        harm = given.get("harmful", "")
+    harmful, scores = _labels(harm, given)
     example = Example(
         source=row.get("source") or _source(path),
         where=f"{path}:{number}",
         split=split_named(row["split"]) if "split" in row else split_in(path.name),
         image=image,
         text=row.get("overlay_text" if image else "text"),
-        harmful=yes_or_no(harm, HARM_WORDS) if harm and slug(harm) not in _ABSENT else None,
+        harmful=harmful,
+        scores=scores,
         meme=yes_or_no(row["meme"], MEME_WORDS) if "meme" in row else None,
         tasks=tasks,
         keywords=tuple(filter(None, map(str.strip, row.get("keywords", "").split(",")))),
         group=row.get("group"),
     )
-    if example.harmful is None and example.meme is None and not tasks:
+    if harmful is None and example.meme is None and not (tasks or scores):
         raise DataError("no label")
     return example
 
 
-def _task_columns(row: Row) -> Iterable[str]:
-    return (
-        name
-        for name, value in row.items()
-        if (name in _TASKS or name.startswith("label_"))
-        and name != "label_harmful"
-        and slug(value) not in _ABSENT
-    )
+def _labels(harm: str, row: Row) -> tuple[bool | None, dict[str, float]]:
+    """The harm label, and those of single scores. A score's own column wins over a category."""
+    scores = {}
+    for name in (name for name in row if name.startswith("score_")):
+        if (vote := vote_in(row[name])) is None:
+            raise DataError(f"unknown label {row[name]!r} for a score; write from 0 to 1")
+        scores[name.removeprefix("score_")] = vote
+    if harm:
+        harmful, implied = CATEGORIES.get(slug(harm)) or (yes_or_no(harm, HARM_WORDS), {})
+        return harmful, implied | scores
+    return {1.0: True, 0.0: False}.get(max(scores.values(), default=0.5)), scores
 
 
 def _source(path: Path) -> str:

@@ -26,6 +26,14 @@ HARM_WORDS = (
 MEME_WORDS = {
     f"{no}meme{s}": not no for no in ("", "not_", "non_", "not", "non") for s in ("", "s")
 }
+# Each category's harm label, and its labels for single scores.
+CATEGORIES: dict[str, tuple[bool | None, dict[str, float]]] = {
+    "none": (False, {"hate_speech": 0, "violence": 0, "harassment": 0}),
+    "borderline": (None, {"hate_speech": 0.5, "violence": 0, "harassment": 0, "harmful": 0.5}),
+    "hate": (True, {"hate_speech": 1}),
+    "violence": (True, {"hate_speech": 0, "violence": 1}),
+    "harassment": (True, {"hate_speech": 0, "violence": 0, "harassment": 1}),
+}
 _SPLITS: dict[str, Split] = {
     "train": "train",
     "training": "train",
@@ -47,6 +55,8 @@ class Example:
     inline: Callable[[], bytes] | None = None  # reads an image that came inside the file `image`
     text: str | None = field(default=None, repr=False)  # with an image, it replaces OCR
     harmful: bool | None = None
+    # By a score's name, from 0 to 1. Absent is unknown; 0.5 is half a vote, and is not ranked.
+    scores: Mapping[str, float] = field(default_factory=dict)
     meme: bool | None = None
     tasks: Mapping[str, str] = field(default_factory=dict)  # other labels, such as the target
     keywords: tuple[str, ...] = ()
@@ -66,6 +76,13 @@ def harm_in(label: str) -> bool | None:
     """None unless it is a harm label, alone or before HarMeme's target."""
     word = slug(label.partition(",")[0])
     return HARM_WORDS.get(word, _YES_NO.get(word))
+
+
+def vote_in(label: str) -> float | None:
+    """None unless it is a single score's label: a number from 0 to 1, or a yes or a no."""
+    if re.fullmatch(r"0?[.,]\d+|1[.,]0+", label):
+        return float(label.replace(",", "."))
+    return None if (harm := harm_in(label)) is None else float(harm)
 
 
 def yes_or_no(value: str, words: Mapping[str, bool]) -> bool:

@@ -90,8 +90,9 @@ def with_feedback(
             on_disk[sha256] = example.image
             if ruling := latest.get(key := entry_key(sha256, example.text)):
                 # It keeps its split, so that a decision on a test image is not trained on.
-                kept = example.tasks if example.harmful == ruling.harmful else {}
-                example = replace(example, harmful=ruling.harmful, tasks={**kept, **ruling.tasks})
+                if example.harmful != ruling.harmful:
+                    example = replace(example, harmful=ruling.harmful, tasks={}, scores={})
+                example = replace(example, tasks={**example.tasks, **ruling.tasks})
                 known.add(key)
         examples.append(example)
 

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from memetag.models.errors import DataError
@@ -17,7 +17,7 @@ from memetag.models.tables import (
     suffix,
     text_lines,
 )
-from memetag.trainer.data.examples import harm_in, slug
+from memetag.trainer.data.examples import CATEGORIES, harm_in, slug, vote_in
 
 Row = dict[str, str]
 _Cells = list[tuple[str, str]]  # each with its column's name, which may come twice
@@ -35,6 +35,7 @@ _NAMES = {
     "harmful": ("label", "harmful", "hateful", "hate", "offensive", "labels", "class"),
     "meme": ("meme", "is_meme"),
     "humour": ("humour", "humor"),
+    **{f"score_{n}": (f"score_{n}", n) for n in ("hate_speech", "violence", "harassment")},
     **{
         n: (n,)
         for n in ("overlay_text", "target", "stance", "split", "keywords", "source", "group")
@@ -73,15 +74,20 @@ def read_lines(path: Path) -> Iterator[str]:
 def read_table(path: Path) -> Iterator[tuple[int, Row | DataError]]:
     """Each row that is not empty, with its line number. Empty cells are left out."""
     rows = list(_json_rows(path) if is_json_lines(path) else _table_rows(path))
-    unused = _not_labels([cells for _, cells in rows if isinstance(cells, list)])
+    columns = defaultdict(list)
+    for name, value in (cell for _, cells in rows if isinstance(cells, list) for cell in cells):
+        columns[name].append(value)
+    unused = _not_labels(columns)
+    # Beside other kinds of harm, `hate` is one of them: a threat with no hate is not harmless.
+    renamed = (
+        {"hate": "hate_speech"} if {"violence", "harassment"} & columns.keys() - unused else {}
+    )
     for number, cells in rows:
         if isinstance(cells, DataError):
             yield number, cells
         else:
-            yield (
-                number,
-                _row([cell for cell in cells if cell[0] not in unused], f"{path}:{number}"),
-            )
+            used = [(renamed.get(name, name), value) for name, value in cells if name not in unused]
+            yield number, _row(used, f"{path}:{number}")
 
 
 def _json_rows(path: Path) -> Iterator[tuple[int, _Cells | DataError]]:
@@ -133,7 +139,7 @@ def _csv(path: Path) -> Iterator[tuple[int, list[str]]]:
         for separator in SEPARATORS:
             cells = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True))
             if _is_header(cells):
-                labels = [i for i, n in enumerate(cells) if _column(slug(n)) in ("harmful", "meme")]
+                labels = [i for i, n in enumerate(cells) if is_label(_column(slug(n)))]
                 return _records(path, lines, start, separator, labels)
     return iter(())
 
@@ -164,7 +170,8 @@ def _are_rows(lines: list[str], separator: str, labels: list[int]) -> bool:
     rows = [cells for line in lines if len(cells := line.split(separator)) > 1]
     for column in labels:
         found = [row[column].strip() for row in rows if column < len(row)]
-        is_word = [label[0].isalpha() for label in found if harm_in(label) is not None]
+        known = (label for label in found if vote_in(label) is not None or label in CATEGORIES)
+        is_word = [label[0].isalpha() for label in known]
         if len(is_word) > len(set(is_word)):
             return True
     return False
@@ -172,7 +179,11 @@ def _are_rows(lines: list[str], separator: str, labels: list[int]) -> bool:
 
 def _is_header(cells: Sequence[str]) -> bool:
     columns = {_column(slug(name)) for name in cells}
-    return bool(columns & {"image", "text"} and columns & {"harmful", "meme"})
+    return bool(columns & {"image", "text"} and any(map(is_label, columns)))
+
+
+def is_label(column: str) -> bool:
+    return column in ("harmful", "meme") or column.startswith("score_")
 
 
 def _column(name: str) -> str:
@@ -183,15 +194,18 @@ def _filled(cells: Iterable[tuple[str, str]]) -> _Cells:
     return [(name, value.strip()) for name, value in cells if value.strip()]
 
 
-def _not_labels(rows: Sequence[_Cells]) -> set[str]:
-    """Columns that are named as the label is but hold something else, beside one that holds it."""
-    known = defaultdict(list)
-    for cells in rows:
-        for name, value in cells:
-            if _column(name) == "harmful":
-                known[name].append(harm_in(value) is not None)
-    others = {name for name, values in known.items() if sum(values) < len(values) / 2}
-    return others if others != known.keys() else set()
+def _not_labels(columns: dict[str, list[str]]) -> set[str]:
+    """Columns that are named as a label is but hold something else, beside one that holds it."""
+
+    def mostly_not(read: Callable[[str], object], names: set[str]) -> set[str]:
+        return {n for n in names if sum(read(v) is None for v in columns[n]) > len(columns[n]) / 2}
+
+    harm = {name for name in columns if _column(name) == "harmful"}
+    scores = {name for name in columns if harm and _column(name).startswith("score_")}
+    if not columns.keys() >= {"decision", "risk"}:  # a scan's output holds the model's own scores
+        scores = mostly_not(vote_in, scores)
+    others = mostly_not(harm_in, harm)
+    return scores | (others if others != harm else set())
 
 
 def _row(cells: _Cells, where: str) -> Row:
@@ -200,7 +214,7 @@ def _row(cells: _Cells, where: str) -> Row:
     for name, value in sorted(cells, key=lambda cell: _COLUMNS.get(cell[0], ("", 0))[1]):
         column = _column(name)
         first, kept = chosen.setdefault(column, (name, value))
-        if kept == value or not (column in _NAMES or column.startswith("label_")):
+        if kept == value or not (column in _NAMES or column.startswith(("label_", "score_"))):
             continue
         outranked = column in ("image", "text") and _COLUMNS[name] != _COLUMNS[first]
         same_label = column == "harmful" and harm_in(kept) == harm_in(value)

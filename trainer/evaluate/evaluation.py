@@ -16,6 +16,7 @@ from memetag.trainer.data.samples import Progress, Sample, Sampler
 from memetag.trainer.evaluate.metrics import Impact, Measures, impact, measure
 
 Section = dict[str, Measures]  # for all of its rows together, and for each source or group
+_Outcome = tuple[str, bool | None, float, bool]  # source or group, label if any, score, prediction
 
 
 @dataclass(frozen=True)
@@ -115,19 +116,26 @@ def _by_risk(rows: Iterable[Judged], key: str = "source") -> Section:
 
 
 def _by_score(name: str, rows: Sequence[Judged]) -> Section:
-    """A text counts only for the scores that need no picture."""
-    outcomes = []
+    """Against its own labels or, in a source that has none, against the harm label."""
+    own = {row.example.source for row in rows if row.example.scores.get(name, 0.5) != 0.5}
+    by_own: list[_Outcome] = []
+    by_harm: list[_Outcome] = []
     for row in rows:
         example, score, policy = row.example, row.assessment.scores.get(name), row.policy
-        if row.sample or score is not None:
+        truth = example.harmful
+        if (vote := example.scores.get(name)) is not None:
+            truth = None if vote == 0.5 else vote > 0.5
+        elif truth and example.source in own:
+            truth = None  # it is harmful, but perhaps in another way
+        if row.sample or score is not None:  # some scores need a picture
             limit = min(policy.review[name], policy.block.get(name, 1))
-            flagged = score is not None and score >= limit
-            outcomes.append((example.source, example.harmful, score or 0.0, flagged))
-    return _section(outcomes)
+            outcome = (example.source, truth, score or 0.0, score is not None and score >= limit)
+            (by_own if example.source in own else by_harm).append(outcome)
+    mark = " (by harm)" if by_own else ""
+    return _section(by_own) | {key + mark: found for key, found in _section(by_harm).items()}
 
 
-def _section(outcomes: Iterable[tuple[str, bool | None, float, bool]]) -> Section:
-    """From each row's source or group, label, score and prediction. Unlabelled ones drop out."""
+def _section(outcomes: Iterable[_Outcome]) -> Section:
     slices = defaultdict(list)
     for key, *outcome in outcomes:
         if outcome[0] is not None:

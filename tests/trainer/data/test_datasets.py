@@ -193,3 +193,48 @@ def test_a_workbook(tmp_path):
         texts(tmp_path)
     (tmp_path / "x.csv").write_text("text,label\nexported,1\n")
     assert texts(tmp_path) == [("exported", True)]
+
+
+def labels(path):
+    return [(e.harmful, dict(e.scores)) for e in read_datasets([path])]
+
+
+def test_a_category_labels_single_scores(make):
+    table = "text,label\na,None\nb,borderline\nc,hate\nd,violence\ne,harassment\nf,harmful\n"
+    assert labels(make({"x.csv": table})) == [
+        (False, {"hate_speech": 0, "violence": 0, "harassment": 0}),
+        (None, {"hate_speech": 0.5, "violence": 0, "harassment": 0, "harmful": 0.5}),
+        (True, {"hate_speech": 1}),
+        (True, {"hate_speech": 0, "violence": 1}),
+        (True, {"hate_speech": 0, "violence": 0, "harassment": 1}),
+        (True, {}),
+    ]
+
+
+def test_score_columns_alone_give_the_harm_label(make, caplog):
+    table = "text;Hate Speech;score_spam\na;yes;0\nb;0;NA\nc;0,5;0\nd;;1.0\ne;2;0\nf;;\n"
+    assert labels(make({"x.csv": table})) == [
+        (True, {"hate_speech": 1, "spam": 0}),
+        (False, {"hate_speech": 0}),
+        (None, {"hate_speech": 0.5, "spam": 0}),
+        (True, {"spam": 1}),
+    ]
+    assert "x.csv:6: unknown label '2'" in caplog.text
+    assert "x.csv:7: no label" in caplog.text
+
+
+def test_a_threat_with_no_hate_is_harmful(make):
+    rows = [{"text": "a", "hate": False, "violence": True, "harassment": None}]
+    assert labels(make({"x.jsonl": rows})) == [(True, {"hate_speech": 0, "violence": 1})]
+
+
+@pytest.mark.parametrize(
+    ("table", "expected"),
+    [
+        ("text,label,violence\na,hate,1\n", {"hate_speech": 1, "violence": 1}),
+        ("text,label,violence,score_likes\na,1,graphic,17\n", {}),
+        ("text,decision,risk,hate_speech,label\na,review,0.9,0.9,1\n", {}),
+    ],
+)
+def test_score_columns_beside_a_label(make, table, expected):
+    assert labels(make({"x.csv": table})) == [(True, expected)]

@@ -114,3 +114,9 @@ def test_a_block_of_the_bare_picture_overrules_captions_that_were_allowed_before
         record(b"a", "allow", 10, overlay_text="before"),
     )
     assert captions(file) == {(b"a", None): True, (b"a", "after"): False}
+
+
+def test_a_decision_keeps_the_scores_labels_unless_it_overrules_the_row(data):
+    (data / "memes.csv").write_text("image,label\na.png,hate\nb.png,hate\n")
+    write(data / "feedback.jsonl", record(b"a", "block"), record(b"b", "allow"))
+    assert [e.scores for e in read_datasets([data])] == [{"hate_speech": 1}, {}]
