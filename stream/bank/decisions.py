@@ -13,8 +13,7 @@ from datetime import datetime
 from pydantic import ValidationError
 
 from memetag.models.bank.bank import Bank
-from memetag.models.bank.entry import Entry, Removal, image_of
-from memetag.models.bank.precedence import rank
+from memetag.models.bank.entry import Entry, Removal, image_of, rank
 from memetag.models.errors import DataError
 from memetag.stream import logs
 from memetag.stream.wire.records import Record

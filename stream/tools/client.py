@@ -9,7 +9,6 @@ from contextlib import aclosing
 from pathlib import Path
 
 from aiokafka import AIOKafkaProducer
-from pydantic import ValidationError
 
 from memetag.models.errors import BadPost
 from memetag.models.images.files import read_image
@@ -20,6 +19,8 @@ from memetag.stream.kafka.outbox import TOO_LARGE
 from memetag.stream.settings import MAX_MESSAGE_BYTES, KafkaSettings
 from memetag.stream.wire.parser import is_json
 from memetag.stream.wire.records import Record
+
+_ADDED_FIELDS = {"overlay_text": None}  # a topic still holds verdicts of 0.2.0, which lack these
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +83,6 @@ async def verdicts(
     async with aclosing(records(settings, topic, from_start=from_start, follow=follow)) as found:
         async for record in found:
             try:
-                yield Verdict.model_validate_json(record.value or b"")
-            except ValidationError:
+                yield Verdict.model_validate(_ADDED_FIELDS | json.loads(record.value or b""))
+            except (ValueError, TypeError, RecursionError):
                 log.warning("%s is not a verdict", record.source)

@@ -131,12 +131,11 @@ def _registry(settings: WorkerSettings) -> Iterator[Finding]:
 
 def _bundle(settings: WorkerSettings) -> Iterator[Finding]:
     bundle = chosen_bundle(settings)
-    encoders = dict.fromkeys([bundle.manifest.gate.encoder, bundle.manifest.memetag.encoder])
-    yield Finding("ok", "bundle", f"{bundle.name}, on {' and '.join(encoders)}")
+    detectors = ", ".join(spec.name for spec in bundle.manifest.detectors)
+    yield Finding("ok", "bundle", f"{bundle.name}, with {detectors}")
 
 
 def _policy(settings: WorkerSettings) -> Iterator[Finding]:
-    Policy.of(settings, bundle_threshold=0.5)  # a bad file is told even if the bundle is bad too
     policy = Policy.of(settings, chosen_bundle(settings).manifest.thresholds)
     limits = [
         f"{action} {score} from {threshold:.3g}"

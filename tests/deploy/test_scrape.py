@@ -13,8 +13,9 @@ import yaml
 from kafka_rig import Rig, until
 
 from memetag.local.process import LOOPBACK, Process, claim_port, listening
-from memetag.models.bundles.bundle import GATE, MEMETAG, Bundle
 from memetag.models.bundles.registry import Registry
+
+from ..stream.stand_in.pipeline import bundle
 
 GRAFANAS_VARIABLES = {"$__rate_interval": "5m", "$worker": ".*"}
 
@@ -78,12 +79,9 @@ class Api:
 
 
 def registry_with_a_shadow(folder):
-    """To the stand-in models, a bundle's gate file is the score that it gives to everything."""
-    registry, manifest = Registry(folder / "registry"), Bundle.open().manifest
-    names = []
-    for name, score in (("current", b""), ("candidate", b"0.7")):
-        renamed = manifest.model_copy(update={"name": name, "hate_speech": None})
-        Bundle.of(renamed, {GATE: score, MEMETAG: b""}).save(folder / name, "")
+    registry, names = Registry(folder / "registry"), []
+    for name, score in (("current", ""), ("candidate", "0.7")):
+        bundle(score, name=name).save(folder / name)
         names.append(registry.add(folder / name))
     registry.promote(names[0], replacing=None)
     registry.set_shadow(names[1])

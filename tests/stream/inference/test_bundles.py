@@ -6,27 +6,23 @@ import uuid
 import pytest
 from kafka_rig import Rig, until
 
-from memetag.models.bundles.bundle import DEFAULT, GATE, MANIFEST, MEMETAG, Bundle
-from memetag.models.bundles.manifest import Manifest
 from memetag.models.bundles.registry import Registry
+
+from ..stand_in.pipeline import ORDERS, bundle
 
 
 class Shelf(Registry):
-    manifest = Manifest.model_validate_json((DEFAULT / MANIFEST).read_bytes())
-
     def make(self, orders):
         """A bundle for the stand-in, with a score or a way to fail in place of weights."""
-        name = uuid.uuid4().hex[:8]
-        manifest = self.manifest.model_copy(update={"name": name, "hate_speech": None})
-        folder = self.root.parent / name
-        Bundle.of(manifest, {GATE: orders.encode(), MEMETAG: b""}).save(folder, "")
+        folder = self.root.parent / uuid.uuid4().hex
+        bundle(orders).save(folder)
         return self.add(folder)
 
     def point(self, orders, *, damaged=False):
         """Damage that comes after the promotion, with no moment at which it is sound."""
         name, state = self.make(orders), self.state()
         if damaged:
-            (self.folder(name) / GATE).write_text("0.99")
+            (self.folder(name) / ORDERS).write_text("0.99")
         state.earlier += [state.current] if state.current else []
         state.current = name
         (self.root / "draft").write_text(state.model_dump_json())
@@ -91,7 +87,7 @@ def test_swaps_under_load_lose_nothing_mix_nothing_and_encode_nothing_again(rig,
     assert found == {(good, 0.2, "allow"), (new, 0.8, "review")}
     assert sum(not verdict["cached"] for verdict in verdicts) == len(images)
     assert all(len(rig.verdicts()[id]) == 1 for id in ids)
-    assert rig.workers[0].metric("memetag_model_info") == 1
+    assert rig.workers[-1].metric("memetag_model_info") == 1
 
 
 def test_posts_go_on_while_a_bundle_loads(rig, shelf, worker, good, tmp_path):
@@ -163,10 +159,11 @@ def test_a_registry_that_cannot_be_read_changes_nothing(rig, shelf, worker, good
 
 def test_the_shadow_is_counted_and_decides_nothing(rig, shelf, worker, good):
     shadow = shelf.make("0.8")
+    stricter = worker.metric("memetag_shadow_posts_total", result="stricter")
     shelf.set_shadow(shadow)
     until(lambda: worker.metric("memetag_shadow_model_info", model=shadow))
     assert fresh(rig) == (good, 0.2)
-    until(lambda: worker.metric("memetag_shadow_posts_total", result="stricter") == 1)
+    until(lambda: worker.metric("memetag_shadow_posts_total", result="stricter") > stricter)
     assert worker.metric("memetag_shadow_score_sum", model=shadow) == 0.8
 
     shelf.promote(shadow, replacing=good)

@@ -2,7 +2,7 @@
 
 An image is WORDS or WORDS|PICTURE|ANYTHING: those with one PICTURE have one PDQ hash.
 WORDS that begin with "heavy MEGABYTES" make a heavy post, whose further words are then obeyed.
-A bundle's gate file holds the score that it gives to everything, or else how it fails.
+A bundle has one score. Its file holds the value that everything gets, or else how the bundle fails.
 """
 
 import hashlib
@@ -10,43 +10,46 @@ import multiprocessing
 import os
 import signal
 import time
+import uuid
 from pathlib import Path
 from types import SimpleNamespace
 
 from memetag.models.assessment import Assessment, Pdq
 from memetag.models.budget import Heavy
+from memetag.models.bundles.bundle import Bundle
+from memetag.models.bundles.manifest import DetectorSpec, Score
 from memetag.models.bundles.registry import chosen_bundle
 from memetag.models.errors import BadPost
 from memetag.models.features import Features, Frame
 from memetag.models.job import Outcome
-from memetag.models.policy import Policy
 from memetag.models.verdict import Judge
 
+ORDERS = "orders.txt"
 _kept = []
 
-THRESHOLDS = {"harmful": 0.5, "hate_speech": 0.5}
+
+def bundle(orders="", *, name=None, score="harmful", needs="words"):
+    scores = {score: Score(threshold=0.5)}
+    spec = DetectorSpec(name="stand_in", kind="-", needs=needs, scores=scores, files=[ORDERS])
+    return Bundle.of(name or uuid.uuid4().hex[:8], [spec], {ORDERS: orders.encode()})
 
 
 class Pipeline:
     runtime = SimpleNamespace(threads=2, batched=False, device="cpu")
-    features_fingerprint = os.environ.get("STAND_IN_FEATURES", os.environ["MEMETAG_GROUP"])
 
-    def __init__(self, name, orders, settings):
-        self.judge = Judge(
-            model=name, policy=Policy.of(settings, THRESHOLDS), with_text=settings.verdict_text
-        )
-        self.scores_fingerprint = f"{os.environ['MEMETAG_GROUP']}-{name}"
-        self.orders = orders
+    def __init__(self, bundle, settings):
+        self.bundle = bundle
+        self.judge = Judge.of(bundle, settings)
+        self.features_fingerprint = os.environ.get("STAND_IN_FEATURES", settings.group)
+        self.scores_fingerprint = f"{settings.group}-{bundle.name}"
+        self.orders = bundle.files[ORDERS].decode()
+        if self.orders.startswith("on-load "):
+            _obey(self.orders.removeprefix("on-load "))
 
     @classmethod
     def load(cls, settings):
-        if not settings.registry:
-            return cls("stand-in", "", settings)
-        bundle = chosen_bundle(settings)
-        orders = bundle.files["gate.safetensors"].decode()
-        if orders.startswith("on-load "):
-            _obey(orders.removeprefix("on-load "))
-        return cls(bundle.name, orders, settings)
+        chosen = settings.registry or settings.model
+        return cls(chosen_bundle(settings) if chosen else bundle(name="stand-in"), settings)
 
     def assess(self, jobs):
         if "STAND_IN_FAULT" in os.environ and Path(os.environ["STAND_IN_FAULT"]).exists():
@@ -66,11 +69,15 @@ class Pipeline:
         _obey(text)
         if self.orders.startswith("on-features ") and job.features:
             _obey(self.orders.removeprefix("on-features "))
+        (detector,) = self.bundle.manifest.detectors
         score = float(self.orders) if self.orders[:2] == "0." else 0.9 if "harm" in text else 0.1
-        pdq = Pdq(hash=hashlib.sha256(picture).hexdigest(), quality=100)
-        scored = {"is_meme": True, "scores": {"harmful": score}}
+        scores = dict.fromkeys(detector.scores, score)
+        scored = {"is_meme": True, "scores": scores}
         if text.startswith("gated"):
-            scored = {"is_meme": False, "gated_out": {"harmful": score}}
+            scored = {"is_meme": False, "gated_out": scores}
+        elif not text and detector.needs != "picture":
+            scored = {}
+        pdq = Pdq(hash=hashlib.sha256(picture).hexdigest(), quality=100)
         return Outcome(
             features=Features(frames=(Frame(index=0, text=text),), pdq=pdq),
             assessment=Assessment(text=text, pdq=pdq, **scored),

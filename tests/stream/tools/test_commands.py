@@ -2,6 +2,7 @@
 
 import json
 import socket
+from pathlib import Path
 
 import jsonschema
 import pytest
@@ -103,3 +104,13 @@ def test_the_post_schema_tells_good_posts_from_bad(run_memetag):
     assert validator.is_valid({"id": 7, "image_url": "https://cdn.example/a", "more": 1})
     assert not validator.is_valid({"id": "a"})
     assert not validator.is_valid({"image_base64": "AA==", "metadata": "text"})
+
+
+def test_tail_reads_a_verdict_that_0_2_0_wrote(rig, run_memetag):
+    old = (Path(__file__).parent / "verdict-0.2.0.json").read_bytes()
+    for value in (b"[]", b"\xff", old):
+        rig.producer.produce(rig.topics["verdicts"], value)
+    rig.flush()
+    tail = run_memetag("tail", "--format=jsonl", "--no-follow", *rig.flags())
+    assert json.loads(tail.stdout).items() >= json.loads(old).items()
+    assert tail.stderr.count("is not a verdict") == 2

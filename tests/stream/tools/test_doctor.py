@@ -14,7 +14,7 @@ from kafka_rig import until
 
 from memetag.local.process import LOOPBACK, claim_port
 from memetag.local.servers import Redis
-from memetag.models.bundles.bundle import DEFAULT, GATE
+from memetag.models.bundles.bundle import DEFAULT
 from memetag.models.bundles.registry import Registry
 from memetag.stream.kafka import clients as kafka
 from memetag.stream.kafka.topics import Topic
@@ -50,7 +50,6 @@ def test_every_fault_is_told_at_once_and_no_secret(run_memetag, tmp_path):
     result = run_memetag(
         "doctor",
         f"--brokers={LOOPBACK}:{claim_port()}",
-        f"--model={tmp_path}",
         f"--policy={tmp_path}/policy.toml",
         "--device=cuda",
         "--kafka-tls",
@@ -60,9 +59,9 @@ def test_every_fault_is_told_at_once_and_no_secret(run_memetag, tmp_path):
         CUDA_VISIBLE_DEVICES="",
     )
     assert result.returncode == 1
-    fixes = ["--brokers", "--redis-url", "memetag train", "from 0 to 1", "--device cpu"]
-    for line, fix in zip(result.stdout.splitlines(), fixes, strict=True):
-        assert line.startswith("fault") and fix in line
+    fixes = ["--brokers", "--redis-url", "harmful.review", "--device cpu"]
+    faults = [line for line in result.stdout.splitlines() if line.startswith("fault")]
+    assert all(fix in line for line, fix in zip(faults, fixes, strict=True))
     assert "hunter2" not in result.stdout + result.stderr
 
 
@@ -172,7 +171,7 @@ def test_a_damaged_registry_is_told_once(examine, tmp_path):
     (line,) = examine(registry=tmp_path, model=name)
     assert line.startswith("warning registry --model wins")
 
-    (registry.folder(name) / GATE).write_bytes(b"rot")
+    next(registry.folder(name).glob("*.safetensors")).write_bytes(b"rot")
     (line,) = examine(registry=tmp_path)
     assert line.startswith("fault bundle") and "checksum" in line
 
