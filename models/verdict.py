@@ -56,7 +56,9 @@ class Verdict(BaseModel):
     verdict_id: str = Field(description="Repeats when the same decision is delivered again.")
     decision: Decision
     reasons: list[str]
-    risk: Probability | None = Field(description="Sort a review queue by it. From 0.5, a score flags.")
+    risk: Probability | None = Field(
+        description="Sort a review queue by it. From 0.5, a score flags."
+    )
     is_meme: bool | None
     gate: GateResult | None
     scores: Scores

@@ -8,15 +8,34 @@ from pydantic import Field, SecretStr
 from memetag.models.settings import RuntimeSettings
 
 DEFAULT_ENCODER = "ViT-B-32-quickgelu/openai"
+FALSE_POSITIVE_RATE = 0.03
+
+_NEW_PARTS = {"encoder", "gate_encoder", "gate", "words_from", "text_model"}
+_FOR_A_REFRESH = {"seed", "afresh", "false_positive_rate", "ordinary", "vlm", "vlm_url", "vlm_key"}
 
 
 class TrainSettings(RuntimeSettings):
     seed: int = Field(default=0, ge=0, lt=2**32, description="The same seed gives the same bundle.")
-    false_positive_rate: float = Field(
-        default=0.15,
+    afresh: bool = Field(
+        default=False,
+        description="With --from, train anew each part that there is data for, and keep the others. "
+        "A new encoder, gate or text model implies it.",
+    )
+    false_positive_rate: float | None = Field(
+        default=None,
         gt=0,
         lt=1,
-        description="The share of harmless validation memes that the review thresholds may flag.",
+        description="The share of harmless memes that the scores together may flag. "
+        f"By default {FALSE_POSITIVE_RATE}, and a refresh keeps its thresholds.",
+    )
+    ordinary: str = Field(
+        default="",
+        description="The sources, with commas between, whose harmless memes are like your traffic "
+        "and set the thresholds. By default, all.",
+    )
+    words_from: Literal["text-model", "clip"] = Field(
+        default="text-model",
+        description="What encodes the words for the gate and MemeTAG. With no text model, CLIP.",
     )
     encoder: str | None = Field(
         default=None,
@@ -38,6 +57,7 @@ class TrainSettings(RuntimeSettings):
     reconstruction: float = Field(
         default=0.5, ge=0, lt=1, description="λ, the weight of the reconstruction loss."
     )
+    shared_width: int = Field(default=1024, ge=16, description="Of MemeTAG's hidden layers.")
     atin_heads: int = Field(default=8, ge=1, description="ATIN's attention heads.")
     keywords: Literal["clip", "column", "local", "endpoint"] = Field(
         default="clip",
@@ -55,8 +75,30 @@ class TrainSettings(RuntimeSettings):
     )
     vlm_key: SecretStr | None = Field(default=None, description="The endpoint's API key.")
     text_model: str = Field(
-        default="sentence-transformers/all-MiniLM-L12-v2",
-        description="The transformer to fine-tune for hate_speech: a hub name or a folder.",
+        default="sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+        description="The transformer to fine-tune on texts: a hub name or a folder.",
+    )
+    warm_up: Path | None = Field(
+        default=None,
+        description="Labelled texts for one pass before the data, such as public corpora.",
     )
     text_epochs: int = Field(default=2, ge=1, description="Its passes over the texts.")
-    text_learning_rate: float = Field(default=1e-4, gt=0, description="Its peak learning rate.")
+    text_learning_rate: float = Field(default=1.5e-4, gt=0, description="Its peak learning rate.")
+
+    @property
+    def ordinary_sources(self) -> set[str]:
+        return {source.strip() for source in self.ordinary.split(",")} - {""}
+
+    @property
+    def trains_afresh(self) -> bool:
+        return self.afresh or bool(self._changed & _NEW_PARTS)
+
+    @property
+    def only_for_afresh(self) -> list[str]:
+        """The flags that were given and that a refresh has no use for."""
+        unused = self._changed - _FOR_A_REFRESH - RuntimeSettings.model_fields.keys()
+        return sorted(f"--{name.replace('_', '-')}" for name in unused)
+
+    @property
+    def _changed(self) -> set[str]:
+        return set(self.model_dump(exclude_defaults=True))

@@ -45,7 +45,8 @@ class MemeTagDetector(PairDetector):
 
     def findings(self, pairs: list[Pair]) -> list[Finding]:
         margins, cosines, tag = self.network.worst_windows(pairs)
-        nearness, nearest = (x.tolist() for x in self.network.nearest_tags(tag, _CANDIDATE_TAGS))
+        candidates = self.network.nearness(tag).topk(min(_CANDIDATE_TAGS, len(self.options.tags)))
+        nearness, nearest = (x.tolist() for x in candidates)
         tasks = list(zip(self.options.tasks.items(), cosines, strict=True))[1:]
         findings = []
         for row, margin in enumerate(margins.tolist()):
@@ -116,7 +117,9 @@ class MemeTag(nn.Module):
     tag_vectors: Tensor  # (tags, width): each tag through ATIN, centred, of unit length
     tag_centre: Tensor  # (width,): the mean reconstruction
 
-    def __init__(self, width: int, text_width: int, shared: int, classes: Sequence[int], tags: int) -> None:
+    def __init__(
+        self, width: int, text_width: int, shared: int, classes: Sequence[int], tags: int
+    ) -> None:
         super().__init__()
         self.image, self.text = Branch(width, shared), Branch(text_width, shared)
         self.pre_output = nn.Sequential(
@@ -153,7 +156,5 @@ class MemeTag(nn.Module):
         ]
         return margin[worst], [task[worst] for task in cosines], tag[worst]
 
-    def nearest_tags(self, tag: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """How near they are, and their numbers."""
-        similarity = (tag - self.tag_centre) @ self.tag_vectors.T
-        return similarity.topk(min(count, len(self.tag_vectors)))
+    def nearness(self, tag: Tensor) -> Tensor:  # (batch, width) -> (batch, tags)
+        return (tag - self.tag_centre) @ self.tag_vectors.T

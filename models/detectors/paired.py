@@ -5,8 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
+import numpy as np
 import safetensors.torch
 import torch
+from numpy.typing import NDArray
 from pydantic import PositiveInt
 from safetensors import SafetensorError
 from torch import Tensor, nn
@@ -31,6 +33,11 @@ class Pair:
     image: Vectors  # (width,)
     text: Vectors  # (windows, width): a long text is cut into windows that fit the encoder
     words: str = field(default="", repr=False)
+
+    @property
+    def summary(self) -> NDArray[np.float32]:
+        """As `Detector.summary` gives it."""
+        return np.concatenate([self.image, self.text.mean(axis=0, dtype=np.float32)])
 
 
 class PairEncoders(NamedTuple):

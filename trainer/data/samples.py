@@ -11,12 +11,13 @@ from typing import Self, TypeVar
 from PIL import Image
 
 from memetag.models.assessment import Assessment
+from memetag.models.budget import Budget
 from memetag.models.copies import Copies
 from memetag.models.detectors.paired import Pair, PairEncoders
-from memetag.models.encoders.encoder import Encoder
+from memetag.models.encoders.encoder import Encoder, TextEncoder
 from memetag.models.errors import BadPost
 from memetag.models.extraction import Extraction
-from memetag.models.features import Features
+from memetag.models.features import Features, Frame
 from memetag.models.images.decoding import pictures
 from memetag.models.images.files import read_image
 from memetag.models.job import Job
@@ -40,9 +41,21 @@ class Sample:
     sha256: str
     features: Features
 
+    @property
+    def frame(self) -> Frame:
+        """The one that is trained on, which has the most text."""
+        return max(self.features.frames, key=lambda frame: len(frame.text))
+
     def pair(self, encoders: PairEncoders) -> Pair:
-        """Of the frame with the most text."""
-        return encoders.pair(max(self.features.frames, key=lambda frame: len(frame.text)))
+        return encoders.pair(self.frame)
+
+
+def words_as_frame(text: str, encoders: Sequence[Encoder]) -> Frame:
+    """For a row that has no image."""
+    vectors = {
+        e.fingerprint: e([text], Budget())[0] for e in encoders if isinstance(e, TextEncoder)
+    }
+    return Frame(index=0, text=text, vectors=vectors)
 
 
 def content_of(example: Example) -> Content:

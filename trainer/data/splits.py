@@ -7,26 +7,45 @@ from dataclasses import replace
 
 import numpy as np
 from scipy.cluster.hierarchy import DisjointSet
+from sklearn.feature_extraction.text import HashingVectorizer
+from sklearn.model_selection import GroupKFold
 
-from memetag.models.detectors.gate import gate_inputs
-from memetag.models.detectors.paired import Pair
+from memetag.models.encoders.encoder import PictureEncoder
 from memetag.trainer.data.examples import Example, Split
+from memetag.trainer.data.samples import Sample
 
-# Cosines of CLIP's vectors. Another caption on the same template is another meme.
-_SAME_PICTURE, _SAME_WORDS = 0.90, 0.90
+# Cosines of CLIP's vectors, and of the words' runs of four letters.
+# Another caption on the same template is another meme.
+_SAME_PICTURE, _SAME_WORDS = 0.85, 0.7
 _ROWS_AT_ONCE = 1024
 
 
-def near_copies(pairs: Sequence[Pair]) -> list[int]:
+def near_copies(samples: Sequence[Sample], encoder: PictureEncoder) -> list[int]:
     """A group number for each: equal for images that are, by some chain, near-copies."""
-    groups = DisjointSet(range(len(pairs)))
-    image, text = (x.numpy() for x in gate_inputs(pairs))
+    groups = DisjointSet(range(len(samples)))
+    image = np.stack([s.frame.vectors[encoder.fingerprint][0] for s in samples], dtype=np.float32)
+    runs = HashingVectorizer(analyzer="char", ngram_range=(4, 4), binary=True, alternate_sign=False)
+    text = runs.transform("".join(sample.frame.text.split()).center(4) for sample in samples)
     for start in range(0, len(image), _ROWS_AT_ONCE):
         rows = slice(start, start + _ROWS_AT_ONCE)
-        close = (image[rows] @ image.T >= _SAME_PICTURE) & (text[rows] @ text.T >= _SAME_WORDS)
+        same_words = (text[rows] @ text.T).toarray() >= _SAME_WORDS
+        close = (image[rows] @ image.T >= _SAME_PICTURE) & same_words
         for row, other in np.argwhere(close).tolist():
             groups.merge(start + row, other)
-    return [groups[i] for i in range(len(pairs))]
+    first: dict[str, int] = {}
+    for i, sample in enumerate(samples):  # one file, with several overlay texts
+        groups.merge(i, first.setdefault(sample.sha256, i))
+    return [groups[i] for i in range(len(samples))]
+
+
+def folds_of(samples: Sequence[Sample], encoder: PictureEncoder, count: int) -> list[int]:
+    """A fold number for each, which near-copies share."""
+    groups = near_copies(samples, encoder)
+    folds = np.zeros(len(samples), int)
+    if (count := min(count, len(set(groups)))) > 1:
+        for fold, (_, rows) in enumerate(GroupKFold(count).split(folds, groups=groups)):
+            folds[rows] = fold
+    return folds.tolist()
 
 
 def with_splits(

@@ -75,10 +75,6 @@ def judge_examples(
     return rows
 
 
-def assess(pipeline: Pipeline, samples: Sequence[Sample], progress: Progress) -> list[Assessment]:
-    return [r.assessment for r in judge_examples([s.example for s in samples], pipeline, progress)]
-
-
 def evaluate(
     judged: Sequence[Judged], judge: Judge, split: str, prevalence: float | None = None
 ) -> Evaluation:

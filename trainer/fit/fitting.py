@@ -3,7 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -13,9 +14,13 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel
 
 from memetag.models.bundles.manifest import Calibration, DetectorSpec, Score
+from memetag.models.detectors.paired import Pair, PairEncoders
+from memetag.models.encoders.clip import Clip
+from memetag.models.encoders.text_model import TextModel
 from memetag.models.errors import DataError
 from memetag.trainer.data.examples import Example
 from memetag.trainer.data.samples import Progress
+from memetag.trainer.fit.memory import Memory
 
 _FEWEST_STEPS = 400  # a small data set gets more passes, up to `_MOST_EPOCHS`
 _MOST_EPOCHS = 70
@@ -25,6 +30,37 @@ _MOST_EPOCHS = 70
 class Fitted:
     spec: DetectorSpec
     files: Mapping[str, bytes]
+
+    @classmethod
+    def of(cls, spec: DetectorSpec, files: Mapping[str, bytes], memory: Memory) -> Self:
+        name = f"{spec.name}.memory.safetensors"
+        return cls(spec.model_copy(update={"memory": name}), {**files, name: memory.to_bytes()})
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Where the gate or MemeTAG gets its vectors. Without a text model, CLIP takes the words."""
+
+    clip: Clip
+    text_model: TextModel | None = None
+    files: Mapping[str, bytes] = field(default_factory=dict)  # the text model's
+
+    @property
+    def encoders(self) -> PairEncoders:
+        words = self.text_model.windows if self.text_model else self.clip.text
+        return PairEncoders(self.clip.picture, words)
+
+    @property
+    def about(self) -> str:
+        return self.clip.name + (" and the text model" if self.text_model else "")
+
+    def options(self, pair: Pair) -> dict[str, Any]:
+        return {
+            "encoder": self.clip.name,
+            "width": len(pair.image),
+            "text_model": self.text_model and self.text_model.spec,
+            "text_width": pair.text.shape[1],
+        }
 
 
 def optimise(

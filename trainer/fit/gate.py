@@ -16,12 +16,19 @@ from torch.nn import functional
 
 from memetag.models.bundles.manifest import MEME, DetectorSpec
 from memetag.models.detectors.gate import CcaSvmGate, Gate, SiameseGate, gate_inputs
-from memetag.models.detectors.paired import PairEncoders, serialise
-from memetag.models.encoders.clip import Clip
+from memetag.models.detectors.paired import serialise
 from memetag.models.post import Content
 from memetag.trainer.data.examples import Example
 from memetag.trainer.data.samples import Progress, Sample, Sampler, content_of, shrunk
-from memetag.trainer.fit.fitting import Fitted, by_source, calibrated, optimise, require_both
+from memetag.trainer.fit.fitting import (
+    Fitted,
+    Inputs,
+    by_source,
+    calibrated,
+    optimise,
+    require_both,
+)
+from memetag.trainer.fit.memory import memory_of
 from memetag.trainer.settings import TrainSettings
 
 _FILE = "gate.safetensors"
@@ -30,15 +37,15 @@ _THUMBNAIL_SIDES = (224, 400)
 
 
 def fit_gate(
-    samples: Sequence[Sample], encoder: Clip, settings: TrainSettings, progress: Progress
+    samples: Sequence[Sample], inputs: Inputs, settings: TrainSettings, progress: Progress
 ) -> Fitted:
     train, val = ([s for s in samples if s.example.split == split] for split in ("train", "val"))
     labels, truth = ([s.example.meme for s in split] for split in (train, val))
     require_both("memes", labels, truth)
-    both = PairEncoders(encoder.picture, encoder.text)
+    pairs = [sample.pair(inputs.encoders) for sample in train]
     torch.manual_seed(settings.seed)
-    image, text = gate_inputs([s.pair(both) for s in train])
-    held_out = gate_inputs([s.pair(both) for s in val])
+    image, text = gate_inputs(pairs)
+    held_out = gate_inputs([s.pair(inputs.encoders) for s in val])
     gate: SiameseGate | CcaSvmGate
     if settings.gate == "siamese":
         # Training settles on a side within its first steps, whether or not it is the better one.
@@ -54,8 +61,7 @@ def fit_gate(
     lowest = np.quantile(margins[is_meme], 1 - settings.gate_recall)
     options = Gate.Options(
         kind=settings.gate,
-        encoder=encoder.name,
-        width=image.shape[1],
+        **inputs.options(pairs[0]),
         memes_are="near" if distances[is_meme].mean() < distances[~is_meme].mean() else "far",
         components=sizes[0],
         support_vectors=sizes[1],
@@ -68,15 +74,16 @@ def fit_gate(
         kind=Gate.kind,
         needs="words",
         scores={MEME: found.model_copy(update={"threshold": threshold})},
-        files=[_FILE],
+        files=[_FILE, *inputs.files],
         options=options.model_dump(),
-        about=f"A {settings.gate} gate on {encoder.name}; memes are its {options.memes_are} side",
+        about=f"A {settings.gate} gate on {inputs.about}; memes are its {options.memes_are} side",
         trained_on=by_source(s.example for s in train),
     )
-    return Fitted(spec, {_FILE: serialise(gate, precision)})
+    memory = memory_of([pair.summary for pair in pairs], [bool(label) for label in labels])
+    return Fitted.of(spec, {_FILE: serialise(gate, precision), **inputs.files}, memory)
 
 
-def thumbnails(samples: Sequence[Sample], encoder: Clip, sampler: Sampler) -> list[Sample]:
+def thumbnails(samples: Sequence[Sample], inputs: Inputs, sampler: Sampler) -> list[Sample]:
     """Small copies of the non-memes: scraped memes are often thumbnails, and size is no clue."""
 
     def thumbnail(example: Example) -> Content:
@@ -85,7 +92,7 @@ def thumbnails(samples: Sequence[Sample], encoder: Clip, sampler: Sampler) -> li
         return replace(content, image=shrunk(content, side))
 
     others = [s.example for s in samples if not s.example.meme]
-    small = sampler.encode("Reading thumbnails", others, [encoder.picture, encoder.text], thumbnail)
+    small = sampler.encode("Reading thumbnails", others, inputs.encoders, thumbnail)
     return [sample for sample in small if sample.features.with_words]
 
 
@@ -93,7 +100,7 @@ def fit_siamese(
     image: Tensor, text: Tensor, labels: Tensor, side: int, progress: Progress
 ) -> SiameseGate:
     """It starts with memes as the far side of the distance if `side` is 1, and the near if -1."""
-    gate = SiameseGate(image.shape[1])
+    gate = SiameseGate(image.shape[1], text.shape[1])
     gate.image_scale.fit(image)
     gate.text_scale.fit(text)
     with torch.no_grad():
@@ -116,7 +123,7 @@ def fit_siamese(
 
 def fit_cca_svm(image: Tensor, text: Tensor, labels: Tensor) -> CcaSvmGate:
     # With few rows for its width, CCA finds perfect correlations in noise: reduce the width first.
-    width = min(128, image.shape[1], max(1, len(labels) // 8))
+    width = min(128, image.shape[1], text.shape[1], max(1, len(labels) // 8))
     components = min(_COMPONENTS, width)
     reducers = [PCA(width, svd_solver="full").fit(x.double()) for x in (image, text)]
 
@@ -129,8 +136,9 @@ def fit_cca_svm(image: Tensor, text: Tensor, labels: Tensor) -> CcaSvmGate:
     svm = SVC(C=1.0, kernel="rbf", gamma=gamma).fit(features, labels)
 
     # Both steps are affine, so their weights can be read off their effect on the unit vectors.
-    basis = torch.cat([torch.zeros(1, image.shape[1]), torch.eye(image.shape[1])])
-    p, q = cca.transform(*reduced([basis, basis]))
+    widths = image.shape[1], text.shape[1]
+    bases = [torch.cat([torch.zeros(1, n), torch.eye(max(widths), n)]) for n in widths]
+    p, q = (x[: n + 1] for x, n in zip(cca.transform(*reduced(bases)), widths, strict=True))
     state = {
         "image.weight": (p[1:] - p[0]).T,
         "image.bias": p[0],
@@ -141,6 +149,6 @@ def fit_cca_svm(image: Tensor, text: Tensor, labels: Tensor) -> CcaSvmGate:
         "intercept": svm.intercept_[0],
         "gamma": gamma,
     }
-    gate = CcaSvmGate(image.shape[1], components, len(svm.support_))
+    gate = CcaSvmGate(*widths, components, len(svm.support_))
     gate.load_state_dict({name: torch.tensor(value) for name, value in state.items()})
     return gate.requires_grad_(False)

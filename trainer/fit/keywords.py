@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
 from memetag.models.budget import Budget
-from memetag.models.detectors.paired import PairEncoders
 from memetag.models.encoders.clip import Clip
 from memetag.models.errors import DataError
 from memetag.models.tables import text_lines
@@ -115,8 +114,8 @@ def _read_vocabulary(file: Path) -> list[str]:
 
 
 def _nearest(samples: Sequence[Sample], encoder: Clip, words: list[str]) -> list[list[str]]:
-    both = PairEncoders(encoder.picture, encoder.text)
-    images = np.stack([sample.pair(both).image for sample in samples], dtype=np.float32)
+    name = encoder.picture.fingerprint
+    images = np.stack([sample.frame.vectors[name][0] for sample in samples], dtype=np.float32)
     # Without the centring, a few words that are near every meme would be everyone's keywords.
     similarity = (images - images.mean(axis=0)) @ embed_words(words, encoder).T
     return [[words[i] for i in row[:KEYWORDS]] for row in np.argsort(-similarity, axis=1)]

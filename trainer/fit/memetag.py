@@ -2,11 +2,14 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from memetag.models.budget import Budget
 from memetag.models.bundles.manifest import DetectorSpec
 from memetag.models.detectors.memetag import (
     HARMFUL,
@@ -15,22 +18,42 @@ from memetag.models.detectors.memetag import (
     MemeTagDetector,
     window_inputs,
 )
-from memetag.models.detectors.paired import PairEncoders, Standardise, serialise
-from memetag.models.encoders.clip import Clip
+from memetag.models.detectors.paired import Pair, Standardise, serialise
+from memetag.trainer.data.examples import Example
 from memetag.trainer.data.samples import Progress, Sample
+from memetag.trainer.data.splits import folds_of
 from memetag.trainer.fit.atin import fit_atin
-from memetag.trainer.fit.fitting import Fitted, by_source, calibrated, optimise, require_both
+from memetag.trainer.fit.fitting import (
+    Fitted,
+    Inputs,
+    by_source,
+    calibrated,
+    optimise,
+    require_both,
+)
 from memetag.trainer.fit.keywords import KEYWORDS, PADDING, Keywords, embed_words
-from memetag.trainer.fit.tasks import Tasks, classification_loss
+from memetag.trainer.fit.memory import memory_of
+from memetag.trainer.fit.tags import tag_rules
+from memetag.trainer.fit.tasks import Tasks, balanced_weights, classification_loss
 from memetag.trainer.settings import TrainSettings
 
 _FILE = "memetag.safetensors"
-_SHARED_WIDTH = 1024
 _MOST_TAGS = 2000
+_FOLDS = 4
+_ONLY_IF_FLAGGED = {"target": [HARMFUL], "group": [HARMFUL, "hate_speech"]}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Tags:
+    """What ATIN makes of the keywords."""
+
+    targets: Tensor  # (memes, width), and 0 for a meme that has no keywords
+    names: list[str]
+    vectors: Tensor  # (tags, width)
 
 
 def split_memes(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
-    """The rows that MemeTAG is trained on, and those that it is calibrated on."""
+    """The rows that MemeTAG is trained on, and the others that it is calibrated on."""
     train = [s for s in samples if s.example.split == "train"]
     val = [s for s in samples if s.example.split == "val" and s.example.harmful is not None]
     require_both(HARMFUL, *([s.example.harmful for s in split] for split in (train, val)))
@@ -41,66 +64,107 @@ def fit_memetag(
     train: Sequence[Sample],
     val: Sequence[Sample],
     keywords: Keywords,
-    encoder: Clip,
+    inputs: Inputs,
     settings: TrainSettings,
     progress: Progress,
-) -> Fitted:
-    both = PairEncoders(encoder.picture, encoder.text)
+) -> tuple[Fitted, list[float]]:
+    """And the score of each row of `train` and `val`, by a network that had not seen that row.
+
+    Harm is too rare for a validation split alone to set a threshold by.
+    """
     torch.manual_seed(settings.seed)
-    examples = [sample.example for sample in train]
+    examples, pairs = [s.example for s in train], [s.pair(inputs.encoders) for s in train]
     tasks = Tasks.of(examples)
-    labels = tasks.labels(examples)
-    targets, tags, tag_vectors = _tag_targets(keywords, encoder, tasks, labels, settings, progress)
+    tags = _tags(keywords, inputs, tasks, tasks.labels(examples), settings, progress)
 
-    # Each window of a long text is a row, and together they weigh as one meme.
-    image, text, counts = window_inputs([sample.pair(both) for sample in train])
-    meme = torch.arange(len(train)).repeat_interleave(torch.tensor(counts))
-    weights = 1 / torch.tensor(counts)[meme]
+    def fitted_on(rows: Sequence[int], description: str) -> MemeTag:
+        chosen = [(examples[i], pairs[i], tags.targets[i]) for i in rows]
+        return _fit(description, chosen, tasks, tags, inputs, settings, progress)
 
-    network = MemeTag(image.shape[1], _SHARED_WIDTH, tasks.sizes, len(tags))
-    network.image.scale.fit(image)
-    network.text.scale.fit(text)
-    _start_classes_from_their_names(network, tasks, encoder)
+    margins, nearness = torch.zeros(len(train)), torch.zeros(len(train), len(tags.names))
+    folds = np.array(folds_of(train, inputs.encoders.picture, _FOLDS))
+    for fold in np.unique(folds):
+        seen, unseen = (np.flatnonzero(rows).tolist() for rows in (folds != fold, folds == fold))
+        network = fitted_on(seen or unseen, f"MemeTAG, fold {fold + 1}")
+        margins[unseen], _, tag = network.worst_windows([pairs[i] for i in unseen])
+        nearness[unseen] = network.nearness(tag)
+    network = fitted_on(range(len(train)), "MemeTAG")
+    in_val = network.worst_windows([sample.pair(inputs.encoders) for sample in val])[0]
+    held_out = [*margins.tolist(), *in_val.tolist()]
+    known = zip(held_out, [sample.example.harmful for sample in [*train, *val]], strict=True)
+    score = calibrated(*zip(*((m, label) for m, label in known if label is not None), strict=True))
 
-    def loss(rows: Tensor) -> Tensor:
-        cosines, tag = network(image[rows], text[rows])
-        truth, target = labels[meme[rows]], targets[meme[rows]]
-        return joint_loss(cosines, tag, truth, target, weights[rows], settings)
-
-    adam = torch.optim.AdamW(network.parameters(), lr=1e-4, weight_decay=1e-4, fused=True)
-    optimise(
-        "MemeTAG",
-        network,
-        adam,
-        loss,
-        rows=len(meme),
-        batch=32,
-        epochs=settings.epochs,
-        progress=progress,
+    described = [i for i, row in enumerate(keywords.rows) if row[0] != PADDING]
+    rules = tag_rules(
+        tags.names,
+        tags.vectors.numpy(),
+        nearness[described].numpy(),
+        [keywords.rows[i] for i in described],
+        [pairs[i].words for i in described],
     )
-    network.tag_vectors.copy_(tag_vectors)
-    network.tag_centre.copy_(network(image, text)[1].mean(dim=0))
-
-    margins, _, _ = network.worst_windows([sample.pair(both) for sample in val])
+    # An untrained reconstruction names noise.
+    shown = [i for i, r in enumerate(rules) if r.said is not None and settings.reconstruction]
+    network.tag_vectors = network.tag_vectors[shown]
     options = MemeTagDetector.Options(
-        encoder=encoder.name,
-        width=image.shape[1],
-        shared_width=_SHARED_WIDTH,
+        **inputs.options(pairs[0]),
+        shared_width=settings.shared_width,
         tasks=tasks.classes,
-        tags=tags if settings.reconstruction else [],  # an untrained reconstruction names noise
+        tags=[tags.names[i] for i in shown],
+        tag_rules=[rules[i] for i in shown],
     )
-    network.tag_vectors = network.tag_vectors[: len(options.tags)]
+    files = {_FILE: serialise(network), **inputs.files}
     spec = DetectorSpec(
         name="memetag",
         kind=MemeTagDetector.kind,
         needs="meme",
-        scores={HARMFUL: calibrated(margins.tolist(), [s.example.harmful for s in val])},
-        files=[_FILE],
+        scores={HARMFUL: score},
+        files=list(files),
         options=options.model_dump(),
-        about=f"MemeTAG on {encoder.name}; keywords from {keywords.origin}",
+        labels_if={task: by for task, by in _ONLY_IF_FLAGGED.items() if task in tasks.classes},
+        about=f"MemeTAG on {inputs.about}; keywords from {keywords.origin}",
         trained_on=by_source(examples),
     )
-    return Fitted(spec, {_FILE: serialise(network)})
+    memory = memory_of([pair.summary for pair in pairs], [bool(e.harmful) for e in examples])
+    return Fitted.of(spec, files, memory), [score.calibration(margin) for margin in held_out]
+
+
+def _fit(
+    description: str,
+    memes: Sequence[tuple[Example, Pair, Tensor]],
+    tasks: Tasks,
+    tags: _Tags,
+    inputs: Inputs,
+    settings: TrainSettings,
+    progress: Progress,
+) -> MemeTag:
+    examples, pairs, targets = zip(*memes, strict=True)
+    labels, target = tasks.labels(examples), torch.stack(targets)
+    votes = torch.tensor([example.scores.get(HARMFUL, torch.nan) for example in examples])
+
+    # Each window of a long text is a row, and together they weigh as one meme.
+    image, text, counts = window_inputs(pairs)
+    meme = torch.arange(len(memes)).repeat_interleave(torch.tensor(counts))
+    weights = (balanced_weights(examples) / torch.tensor(counts))[meme]
+
+    widths = image.shape[1], text.shape[1], settings.shared_width
+    network = MemeTag(*widths, tasks.sizes, len(tags.names))
+    network.image.scale.fit(image)
+    network.text.scale.fit(text)
+    _start_classes_from_their_names(network, tasks, inputs)
+
+    def loss(rows: Tensor) -> Tensor:
+        cosines, tag = network(image[rows], text[rows])
+        truth, vote = labels[meme[rows]], votes[meme[rows]]
+        # Half a vote is harmful in half of the passes.
+        truth[:, 0] = torch.where(vote.isnan(), truth[:, 0], torch.rand(len(rows)) < vote)
+        return joint_loss(cosines, tag, truth, target[meme[rows]], weights[rows], settings)
+
+    adam = torch.optim.AdamW(network.parameters(), lr=1e-4, weight_decay=1e-4, fused=True)
+    sizes = {"rows": len(meme), "batch": 32, "epochs": settings.epochs}
+    optimise(description, network, adam, loss, **sizes, progress=progress)
+    network.tag_vectors.copy_(tags.vectors)
+    network.tag_centre.copy_(network(image, text)[1].mean(dim=0))
+    return network
 
 
 def joint_loss(
@@ -115,41 +179,45 @@ def joint_loss(
         ArcFace.logits(task, truth.clamp(min=0), settings.margin)
         for task, truth in zip(cosines, labels.T, strict=True)
     ]
-    distance = 1 - functional.cosine_similarity(tag, target)  # (13)
+    distance = 1 - functional.cosine_similarity(tag, target)  # (13); constant for a target of 0
     auxiliary = (distance * weights).sum() / weights.sum()
     share = settings.reconstruction
     return (1 - share) * classification_loss(logits, labels, weights) + share * auxiliary  # (14)
 
 
-def _tag_targets(
+def _tags(
     keywords: Keywords,
-    encoder: Clip,
+    inputs: Inputs,
     tasks: Tasks,
     labels: Tensor,
     settings: TrainSettings,
     progress: Progress,
-) -> tuple[Tensor, list[str], Tensor]:
-    """Each meme's tag embedding; the words that may be shown as tags; and their vectors."""
-    counts = Counter(word for row in keywords.rows for word in row)
+) -> _Tags:
+    described = [i for i, row in enumerate(keywords.rows) if row[0] != PADDING]
+    counts = Counter(word for i in described for word in keywords.rows[i])
     words = {word: i for i, word in enumerate(counts)}
-    vectors = torch.from_numpy(embed_words(list(words), encoder))
+    vectors = torch.from_numpy(embed_words(list(words), inputs.clip))
     scale = Standardise(vectors.shape[1])
     scale.fit(vectors)
     vectors = scale(vectors)
-    rows = vectors[torch.tensor([[words[word] for word in row] for row in keywords.rows])]
-    atin = fit_atin(rows, tasks, labels, settings.atin_heads, progress)
+    rows = vectors[torch.tensor([[words[word] for word in keywords.rows[i]] for i in described])]
+    atin = fit_atin(rows, tasks, labels[described], settings.atin_heads, progress)
+    targets = torch.zeros(len(labels), vectors.shape[1])
+    targets[described] = atin(rows)
 
     # ATIN's output is not in CLIP's space, so the tags go through it too.
-    tags = [word for word, _ in counts.most_common(_MOST_TAGS) if word != PADDING]
-    alone = atin(vectors[[words[tag] for tag in tags], None].expand(-1, KEYWORDS, -1))
-    return atin(rows), tags, functional.normalize(alone - alone.mean(dim=0), dim=-1)
+    names = [word for word, _ in counts.most_common(_MOST_TAGS) if word != PADDING]
+    alone = atin(vectors[[words[name] for name in names], None].expand(-1, KEYWORDS, -1))
+    centred = functional.normalize(alone - alone.mean(dim=0), dim=-1)
+    return _Tags(targets=targets, names=names, vectors=centred)
 
 
 @torch.no_grad()
-def _start_classes_from_their_names(network: MemeTag, tasks: Tasks, encoder: Clip) -> None:
+def _start_classes_from_their_names(network: MemeTag, tasks: Tasks, inputs: Inputs) -> None:
     network.eval()
     for head, (task, classes) in zip(network.heads, tasks.classes.items(), strict=True):
         assert isinstance(head, ArcFace)
         names = ["a harmless meme", "a harmful meme"] if task == HARMFUL else classes
-        vectors = embed_words([name.replace("_", " ") for name in names], encoder)
-        head.weight.copy_(network.text(torch.from_numpy(vectors)))
+        vectors = inputs.encoders.text([name.replace("_", " ") for name in names], Budget())
+        first = np.stack([rows[0] for rows in vectors], dtype=np.float32)
+        head.weight.copy_(network.text(torch.from_numpy(first)))

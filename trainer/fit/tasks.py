@@ -1,5 +1,6 @@
 """The labels of any number of tasks as one matrix, with gaps."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -12,6 +13,9 @@ from memetag.models.detectors.memetag import HARMFUL
 from memetag.trainer.data.examples import Example
 
 MISSING = -1
+
+_HARMFUL_FOR_EACH_HARMLESS = 0.4
+_HEAVIEST = 10
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,19 @@ class Tasks:
                 for e in examples
             ]
         )
+
+
+def balanced_weights(examples: Sequence[Example]) -> Tensor:
+    """Harm weighs the same share in each source, so that telling the source gains nothing."""
+    counts = Counter((example.source, example.harmful) for example in examples)
+
+    def weight(example: Example) -> float:
+        harmful, harmless = counts[example.source, True], counts[example.source, False]
+        if not (example.harmful and harmless):
+            return 1
+        return min(_HEAVIEST, _HARMFUL_FOR_EACH_HARMLESS * harmless / harmful)
+
+    return torch.tensor([weight(example) for example in examples], dtype=torch.float32)
 
 
 def classification_loss(logits: Sequence[Tensor], labels: Tensor, weights: Tensor) -> Tensor:

@@ -1,209 +1,194 @@
-"""Fine-tuning the small transformer behind `hate_speech`."""
+"""Training the text model, and the detector that reads its vectors."""
 
+import hashlib
 import logging
 import random
-import time
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import safetensors.torch
 import torch
-from tokenizers import Tokenizer, normalizers
+from sklearn.metrics import roc_auc_score
+from tokenizers import Tokenizer
 from torch import Tensor, nn
-from torch.nn import functional
-from torch.nn.utils.rnn import pad_sequence
 
-from memetag.models.bundles.manifest import DetectorSpec
-from memetag.models.detectors.onnx import OnnxText
-from memetag.models.encoders.tokens import Windows
+from memetag.models.budget import Budget
+from memetag.models.bundles.manifest import DetectorSpec, Score
+from memetag.models.detectors.memetag import HARMFUL
+from memetag.models.detectors.paired import serialise
+from memetag.models.detectors.text import TextDetector
+from memetag.models.encoders.language import language_of
+from memetag.models.encoders.passages import Passages
+from memetag.models.encoders.text_model import TOKENIZER, WEIGHTS, TextModelSpec, fetch
 from memetag.models.errors import SetupError
 from memetag.models.runtime import int8
 from memetag.models.runtime.device import Runtime, fingerprint
-from memetag.models.runtime.network import CpuNetwork
 from memetag.trainer.data.examples import Example
-from memetag.trainer.data.samples import Progress
+from memetag.trainer.data.samples import Progress, words_as_frame
 from memetag.trainer.fit.fitting import Fitted, by_source, calibrated, of_split, require_both
-from memetag.trainer.fit.noise import as_if_read
+from memetag.trainer.fit.memory import memory_of
+from memetag.trainer.fit.tuning import TextClassifier, batches_of, tune
 from memetag.trainer.settings import TrainSettings
 
 log = logging.getLogger(__name__)
 
-HATE_SPEECH, HATE_SPEECH_TOKENIZER = "hate_speech.onnx", "hate_speech.tokenizer.json"
-_WINDOW = 56  # tokens: a few sentences, so that filler cannot drown one of them
-_BATCH = 32
-_SORTED_TOGETHER = 50 * _BATCH  # batches of similar length waste little on padding
-_WITH_FILLER = 0.06
-_LAST_STAGE_RATE = 0.2
-_CHECKPOINT_SECONDS = 120
-
-_Row = tuple[Tensor, bool]
+_HEAD = "text.safetensors"
+_WINDOW = 64  # tokens: a few sentences
+_RATE_AFTER_WARM_UP = 0.6
+_ROWS_REMEMBERED = 3000
+# A language counts as checked with this many validation rows of each class, and this AUROC.
+_ROWS_TO_CHECK, _GOOD_ENOUGH = 12, 0.85
 
 
-class TextClassifier(nn.Module):
-    def __init__(self, transformer: Any) -> None:
-        super().__init__()
-        self.transformer = transformer
-        self.head = nn.Linear(transformer.config.hidden_size, 1)
-
-    def forward(self, ids: Tensor, mask: Tensor | None = None) -> Tensor:  # -> (batch,)
-        states = self.transformer(input_ids=ids, attention_mask=mask).last_hidden_state
-        logits: Tensor = self.head(states)[..., 0]
-        return logits.mean(dim=1) if mask is None else (logits * mask).sum(dim=1) / mask.sum(dim=1)
+def text_labels(example: Example) -> dict[str, float]:
+    """A text that is labelled only as harmful or not trains `hate_speech`."""
+    own = {name: label for name, label in example.scores.items() if name != HARMFUL}
+    return own or ({} if example.harmful is None else {"hate_speech": float(example.harmful)})
 
 
 def fit_text(
     examples: Sequence[Example],
-    memes: Sequence[Example],
+    warm_up: Sequence[Example],
     settings: TrainSettings,
     runtime: Runtime,
     progress: Progress,
 ) -> Fitted:
-    """`memes` are the words of harmless memes. They come last, so new ones cost only minutes."""
     train, val = of_split(examples, "train"), of_split(examples, "val")
-    require_both("hateful", (e.harmful for e in train), (e.harmful for e in val))
-    torch.manual_seed(settings.seed)
-    model, tokenizer = _load(settings.text_model)
-    files = {HATE_SPEECH_TOKENIZER: tokenizer.to_str().encode()}
-    stages = [(train, settings.text_epochs, settings.text_learning_rate)]
-    if harmless := of_split(memes, "train"):
-        # From the corpora alone, it takes a joke that names a country or a crowd for hate.
-        reminders = random.Random(settings.seed).sample(train, min(len(train), len(harmless)))
-        stages.append((harmless + reminders, 1, _LAST_STAGE_RATE * settings.text_learning_rate))
-    run = settings.text_model
-    for rows, epochs, rate in stages:
-        batches = _batches(rows, Windows(tokenizer, _WINDOW), epochs, settings.seed)
-        tokens = [(ids.tolist(), label) for batch in batches for ids, label in batch]
-        run = fingerprint(run, rate, settings.seed, tokens)
-        checkpoint = runtime.cache_dir / "checkpoints" / f"text-{run}.safetensors"
-        _tune(model.to(runtime.device), batches, checkpoint, rate, progress)
-    train, val = train + harmless, val + of_split(memes, "val")
-    files[HATE_SPEECH] = _exported(model.cpu().eval())
+    names = _scores_in(train, val)
+    model, spec, layers = _tuned(train, warm_up, names, settings, runtime, progress)
+    files = {_HEAD: serialise(model.head, torch.float32), spec.layers: layers}
+    draft = DetectorSpec(
+        name="text",
+        kind=TextDetector.kind,
+        needs="words",
+        scores=dict.fromkeys(names, Score(threshold=1)),
+        files=list(files),
+        options=TextDetector.Options(text_model=spec, languages=[]).model_dump(),
+        about=f"{settings.text_model}, fine-tuned",
+        trained_on=by_source([*warm_up, *train]),
+    )
 
     # The calibration is of the network as it is served, in 8 bits.
-    served, windows = CpuNetwork(files[HATE_SPEECH]), Windows(tokenizer, _WINDOW)
-    margins = []
-    with progress("Calibrating the text model", len(val)) as advance:
-        for example in val:
-            margins.append(float(max(served(windows(example.text or "")))))
+    detector = TextDetector(draft, files, runtime)
+    remembered = random.Random(settings.seed).sample(train, min(len(train), _ROWS_REMEMBERED))
+    frames = []
+    with progress("Calibrating the text model", len(val) + len(remembered)) as advance:
+        for example in [*val, *remembered]:
+            frames.append(words_as_frame(example.text or "", detector.encoders))
             advance()
-    spec = DetectorSpec(
-        name="hate_speech",
-        kind=OnnxText.kind,
-        needs="words",
-        scores={"hate_speech": calibrated(margins, [example.harmful for example in val])},
-        files=[HATE_SPEECH, HATE_SPEECH_TOKENIZER],
-        options={"window": _WINDOW},
-        about=f"{settings.text_model}, fine-tuned",
-        trained_on=by_source(train),
+    margins = [detector.detect([frame], Budget())[0].margins for frame in frames[: len(val)]]
+    scores = {}
+    for name in names:
+        known = [(m[name], y) for m, e in zip(margins, val, strict=True) for y in _vote(e, name)]
+        scores[name] = calibrated(*zip(*known, strict=True))
+    languages = _checked_languages(val, [max(found.values()) for found in margins])
+    options = TextDetector.Options(text_model=spec, languages=languages).model_dump()
+    summaries = [detector.summary(frame) for frame in frames[len(val) :]]
+    memory = memory_of(summaries, [bool(example.harmful) for example in remembered])
+    return Fitted.of(draft.model_copy(update={"scores": scores, "options": options}), files, memory)
+
+
+def _vote(example: Example, score: str) -> list[bool]:
+    """Empty if the label is unknown, or is no clear yes or no."""
+    label = text_labels(example).get(score)
+    return [bool(label)] if label in (0, 1) else []
+
+
+def _scores_in(train: Sequence[Example], val: Sequence[Example]) -> list[str]:
+    """Those that some row has. Every harmless row lacks all of them, which trains none."""
+    labels = [text_labels(example) for example in train]
+    names = dict.fromkeys(name for found in labels for name in found)
+    present = [name for name in names if any(found.get(name) == 1 for found in labels)]
+    for name in present or list(names)[:1] or ["hate_speech"]:
+        require_both(name, *([y for e in rows for y in _vote(e, name)] for rows in (train, val)))
+    return present
+
+
+def _checked_languages(val: Sequence[Example], margins: Sequence[float]) -> list[str]:
+    """The commonest one, and those in which the model tells harm from the rest."""
+    rows = defaultdict(list)
+    for example, margin in zip(val, margins, strict=True):
+        if example.harmful is not None and (language := language_of(example.text or "")):
+            rows[language].append((example.harmful, margin))
+    checked = set(sorted(rows, key=lambda language: len(rows[language]))[-1:])
+    for language, found in sorted(rows.items()):
+        counts = Counter(harmful for harmful, _ in found)
+        if min(counts[True], counts[False]) >= _ROWS_TO_CHECK:
+            auroc = roc_auc_score(*zip(*found, strict=True))
+            log.info("The text model has AUROC %.3f on %d rows in %s.", auroc, len(found), language)
+            checked |= {language} if auroc >= _GOOD_ENOUGH else set()
+    return sorted(checked)
+
+
+def _tuned(
+    train: Sequence[Example],
+    warm_up: Sequence[Example],
+    names: Sequence[str],
+    settings: TrainSettings,
+    runtime: Runtime,
+    progress: Progress,
+) -> tuple[TextClassifier, TextModelSpec, bytes]:
+    base = settings.text_model
+    base = str(Path(base).resolve()) if Path(base).is_dir() else base
+    (_, weights_sha256), (tokenizer, tokenizer_sha256) = (
+        fetch(base, n) for n in (WEIGHTS, TOKENIZER)
     )
-    return Fitted(spec, files)
+    transformer = _transformer(base)
+    torch.manual_seed(settings.seed)
+    model = TextClassifier(transformer, len(names)).to(runtime.device)
+    passages = Passages(Tokenizer.from_file(str(tokenizer)), _WINDOW)
+
+    peak, passes = settings.text_learning_rate, list(train) * settings.text_epochs
+    stages = (
+        [(warm_up, peak), (passes, _RATE_AFTER_WARM_UP * peak)] if warm_up else [(passes, peak)]
+    )
+    run = f"{base} {weights_sha256}" if Path(base).is_dir() else base
+    for examples, rate in stages:
+        rows = [(e.text or "", tuple(map(text_labels(e).get, names))) for e in examples]
+        run = fingerprint(run, rate, settings.seed, rows)
+        batches = batches_of(rows, lambda t: [w.ids for w in passages.windows(t)], settings.seed)
+        checkpoint = runtime.cache_dir / "checkpoints" / f"text-{run}.safetensors"
+        tune(model, batches, checkpoint, rate, progress)
+
+    layers = _exported(model.cpu().eval().transformer)
+    spec = TextModelSpec(
+        base=base,
+        weights_sha256=weights_sha256,
+        tokenizer_sha256=tokenizer_sha256,
+        # By content, since a gate or a MemeTAG that is kept needs the layers that it learnt on.
+        layers=f"text-{hashlib.sha256(layers).hexdigest()[:8]}.onnx",
+        window=_WINDOW,
+    )
+    return model, spec, layers
 
 
-def _load(name: str) -> tuple[TextClassifier, Tokenizer]:
-    from transformers import AutoModel, AutoTokenizer
+def _transformer(name: str) -> Any:
+    from transformers import AutoModel
     from transformers.utils import logging as transformers_logging
 
     transformers_logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     try:
-        transformer = AutoModel.from_pretrained(name, use_safetensors=True, dtype=torch.float32)
-        tokenizer: Tokenizer = AutoTokenizer.from_pretrained(name).backend_tokenizer
+        return AutoModel.from_pretrained(name, use_safetensors=True, dtype=torch.float32)
     except (OSError, ValueError) as error:
         raise SetupError(f"Cannot load --text-model {name}: {error}") from error
-    # Memes are in capitals and broken into lines, and neither means anything.
-    steps = [normalizers.Lowercase(), normalizers.Replace("\n", " "), tokenizer.normalizer]
-    tokenizer.normalizer = normalizers.Sequence([step for step in steps if step])
-    # Frozen, the words that the corpora lack stay in step with those that they have.
-    transformer.get_input_embeddings().requires_grad_(False)
-    return TextClassifier(transformer), tokenizer
 
 
-def _batches(
-    examples: Sequence[Example], windows: Windows, epochs: int, seed: int
-) -> list[list[_Row]]:
-    rng = random.Random(seed)
-    filler = [e.text or "" for e in examples if not e.harmful]
-    batches = []
-    for _ in range(epochs):
-        rows = []
-        for example in rng.sample(examples, len(examples)):
-            text = as_if_read(example.text or "", rng)
-            if rng.random() < _WITH_FILLER:
-                padded = " ".join(rng.sample([text, rng.choice(filler)], 2))
-                text = padded if len(windows(padded)) == 1 else text
-            pieces = windows(text)
-            # Any window of a harmless text is harmless. Which one of a hateful text is, is unknown.
-            if len(pieces) == 1 or not example.harmful:
-                rows.append((torch.from_numpy(rng.choice(pieces)), bool(example.harmful)))
-        epoch = []
-        for start in range(0, len(rows), _SORTED_TOGETHER):
-            ordered = sorted(rows[start : start + _SORTED_TOGETHER], key=lambda row: len(row[0]))
-            epoch += [ordered[i : i + _BATCH] for i in range(0, len(ordered), _BATCH)]
-        batches += rng.sample(epoch, len(epoch))
-    return batches
+class _Layers(nn.Module):
+    def __init__(self, transformer: Any) -> None:
+        super().__init__()
+        self.transformer = transformer
+
+    def forward(self, embeddings: Tensor) -> Tensor:  # (1, tokens, width) -> (1, width)
+        states: Tensor = self.transformer(inputs_embeds=embeddings).last_hidden_state
+        return states.mean(dim=1)
 
 
-def _tune(
-    model: TextClassifier,
-    batches: list[list[_Row]],
-    checkpoint: Path,
-    rate: float,
-    progress: Progress,
-) -> None:
-    """In eval mode: over so few epochs dropout only costs time, and a resumed run is exact."""
-    device = model.head.weight.device
-    adam = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], fused=True)
-    first = _restore(checkpoint, model, adam) if checkpoint.exists() else 0
-    saved = time.monotonic()
-    model.eval()
-    with progress("Text model", len(batches)) as advance:
-        advance(first)
-        for step in range(first, len(batches)):
-            done = (step + 1) / (len(batches) + 1)
-            adam.param_groups[0]["lr"] = rate * min(20 * done, 1 - done)
-            texts, labels = zip(*batches[step], strict=True)
-            ids = pad_sequence(list(texts), batch_first=True).to(device)
-            mask = pad_sequence([torch.ones_like(t) for t in texts], batch_first=True).to(device)
-            truth = torch.tensor(labels, dtype=torch.float32, device=device)
-            loss = functional.binary_cross_entropy_with_logits(model(ids, mask), truth)
-            adam.zero_grad()
-            torch.autograd.backward(loss)
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            adam.step()
-            advance()
-            if step == len(batches) - 1 or time.monotonic() - saved > _CHECKPOINT_SECONDS:
-                _save(checkpoint, model, adam, step + 1)
-                saved = time.monotonic()
-
-
-def _save(file: Path, model: nn.Module, adam: torch.optim.Optimizer, step: int) -> None:
-    tensors = {f"model/{name}": value for name, value in model.state_dict().items()}
-    for index, moments in adam.state_dict()["state"].items():
-        tensors |= {f"adam/{index}/{name}": value for name, value in moments.items()}
-    file.parent.mkdir(parents=True, exist_ok=True)
-    safetensors.torch.save_file({"step": torch.tensor(step), **tensors}, file.with_suffix(".part"))
-    file.with_suffix(".part").replace(file)
-
-
-def _restore(file: Path, model: nn.Module, adam: torch.optim.Optimizer) -> int:
-    tensors = safetensors.torch.load_file(file)
-    model.load_state_dict({name: tensors[f"model/{name}"] for name in model.state_dict()})
-    state = adam.state_dict()
-    for key, value in tensors.items():
-        if key.startswith("adam/"):
-            _, index, name = key.split("/")
-            state["state"].setdefault(int(index), {})[name] = value
-    adam.load_state_dict(state)
-    log.info("The text model resumes from %s.", file)
-    return int(tensors["step"])
-
-
-def _exported(model: TextClassifier) -> bytes:
-    graph = int8.export(model, torch.arange(10, 18)[None], _WINDOW)
-    large = {weight.name for weight in graph.graph.initializer if len(weight.dims) == 2}
-    tables = [n.name for n in graph.graph.node if n.op_type == "Gather" and n.input[0] in large]
+def _exported(transformer: Any) -> bytes:
+    example = transformer.get_input_embeddings().weight[None, :8].detach().clone()
+    graph = int8.export(_Layers(transformer).eval(), example, _WINDOW)
     with TemporaryDirectory() as scratch:
-        file = Path(scratch, HATE_SPEECH)
-        int8.quantise(graph, [*int8.products(graph), *tables], file)
+        file = Path(scratch, "layers.onnx")
+        int8.quantise(graph, list(int8.products(graph)), file)
         return file.read_bytes()

@@ -1,27 +1,47 @@
-"""Review thresholds, set for a stated share of harmless posts."""
+"""Review thresholds, set for a stated share of ordinary memes."""
 
-from collections.abc import Collection, Sequence
+from bisect import bisect_right
+from collections.abc import Collection, Mapping, Sequence
 
-from memetag.models.assessment import Assessment
+import numpy as np
+
 from memetag.models.bundles.bundle import Bundle
 from memetag.models.bundles.manifest import Score
 
+# A score for a rare kind of harm would otherwise fill its share with posts that it thinks harmless.
+_LOWEST = 0.3
+
 
 def with_thresholds(
-    bundle: Bundle, scores: Collection[str], harmless: Sequence[Assessment], rate: float
+    bundle: Bundle, scores: Collection[str], harmless: Sequence[Mapping[str, float]], rate: float
 ) -> Bundle:
-    """Each of `scores` gets an equal part of `rate`. The bundle's other scores are not touched."""
-    part = rate / len(bundle.manifest.scores)
+    """Together, the bundle's scores flag at most `rate` of the harmless rows.
 
-    def chosen(name: str, score: Score) -> Score:
-        if name not in scores or name not in bundle.manifest.scores:
+    Each of `scores` may flag as many as each other. The rest keep their thresholds, and if they
+    alone flag more than their part of `rate`, the new ones still get theirs.
+    """
+    thresholds = bundle.manifest.thresholds
+    new = [name for name in thresholds if name in scores]
+    found = np.array([[row.get(name, 0.0) for name in thresholds] for row in harmless])
+    highest = dict(zip(thresholds, -np.sort(-found, axis=0).T, strict=True))
+
+    def flagging(count: int) -> dict[str, float]:
+        return {n: min(1.0, max(_LOWEST, round(float(highest[n][count]) + 1e-6, 6))) for n in new}
+
+    def share(count: int) -> float:
+        return float((found >= list((thresholds | flagging(count)).values())).any(axis=1).mean())
+
+    most = bisect_right(range(len(found)), rate, key=share) - 1
+    chosen = flagging(max(most, int(rate * len(found) / len(thresholds))))
+
+    def updated(name: str, score: Score) -> Score:
+        if name not in chosen:
             return score
-        found = sorted(assessment.scores.get(name, 0.0) for assessment in harmless)
-        threshold = min(1.0, round(found[-1 - int(part * len(found))] + 1e-6, 6))
-        return score.model_copy(update={"threshold": threshold, "false_positive_rate": part})
+        flagged = round(float((highest[name] >= chosen[name]).mean()), 4)
+        return score.model_copy(update={"threshold": chosen[name], "false_positive_rate": flagged})
 
     specs = [
-        spec.model_copy(update={"scores": {n: chosen(n, s) for n, s in spec.scores.items()}})
+        spec.model_copy(update={"scores": {n: updated(n, s) for n, s in spec.scores.items()}})
         for spec in bundle.manifest.detectors
     ]
     return Bundle.of(bundle.manifest.name, specs, bundle.files)

@@ -37,9 +37,12 @@ class TextClassifier(nn.Module):
         self.transformer = transformer
         self.head = nn.Linear(transformer.config.hidden_size, scores)
         # The table of embeddings stays as the hub has it, so a bundle need not hold it.
-        layers = transformer.encoder.layer
         transformer.requires_grad_(False)
-        layers[int(_FROZEN_LAYERS * len(layers)) :].requires_grad_(True)
+        self.layers[int(_FROZEN_LAYERS * len(self.layers)) :].requires_grad_(True)
+
+    @property
+    def layers(self) -> Any:
+        return next(each for each in self.transformer.modules() if isinstance(each, nn.ModuleList))
 
     def forward(self, ids: Tensor, mask: Tensor) -> Tensor:  # (batch, tokens) -> (batch, scores)
         states = self.transformer(input_ids=ids, attention_mask=mask).last_hidden_state
@@ -79,7 +82,7 @@ def tune(
 ) -> None:
     """In eval mode: over so few passes dropout only costs time, and a resumed run is exact."""
     device = model.head.weight.device
-    layers = [model.head, *reversed(model.transformer.encoder.layer)]
+    layers = [model.head, *reversed(model.layers)]
     learning = [layer for layer in layers if next(layer.parameters()).requires_grad]
     adam = torch.optim.AdamW([{"params": layer.parameters()} for layer in learning], fused=True)
     first = _restore(checkpoint, model, adam) if checkpoint.exists() else 0
@@ -110,7 +113,9 @@ def _loss(model: TextClassifier, batch: _Batch, device: torch.device) -> Tensor:
     with torch.autocast(device.type, torch.bfloat16, enabled=fast):
         logits = model(ids, mask).float()
     known = ~truth.isnan()
-    losses = functional.binary_cross_entropy_with_logits(logits[known], truth[known], reduction="sum")
+    losses = functional.binary_cross_entropy_with_logits(
+        logits[known], truth[known], reduction="sum"
+    )
     return losses / len(batch)
 
 
