@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field
 
 Probability = Annotated[float, Field(ge=0, le=1)]
+NO_CLASS = "(none)"  # a task's class for posts that it does not apply to, left out of `labels`
 
 
 class GateResult(BaseModel):

@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Self
 
-from memetag.models.assessment import Assessment, GateResult
+from memetag.models.assessment import NO_CLASS, Assessment, GateResult
 from memetag.models.budget import DETECTOR_SECONDS, Budget
 from memetag.models.bundles.bundle import Bundle
 from memetag.models.bundles.manifest import MEME, Needs
@@ -156,7 +156,7 @@ class Pipeline:
                 task: label
                 for s in worst.values()
                 for task, label in s.finding.labels.items()
-                if self._applies(task, scores)
+                if label != NO_CLASS and self._applies(task, scores)
             },
             tags=tuple(dict.fromkeys(tag for s in worst.values() for tag in s.finding.tags)),
             pdq=features.pdq,

@@ -94,8 +94,8 @@ def load(data: Path) -> dict[str, list[dict]]:
 def written() -> dict[str, list[dict]]:
     """The model-written examples. One in ten is held out, together with its twins."""
     sets = {}
-    for file in sorted(HERE.glob("written/*.*.tsv")):
-        name = f"written_{file.stem.replace('.', '_')}"
+    for file in sorted(HERE.glob("written/**/*.*.tsv")):
+        name = f"{file.parent.name}_{file.stem.replace('.', '_')}"
         sets[name] = [
             row(r["text"], name, "train" if int(key(r["family"]), 16) % 10 else "val", POLICY[r["label"]])
             for r in read(file)

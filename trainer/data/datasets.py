@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from memetag.models.assessment import NO_CLASS
 from memetag.models.errors import DataError
 from memetag.models.images.files import find_images
 from memetag.models.tables import is_workbook, suffix
@@ -205,6 +206,10 @@ def _example(path: Path, number: int, row: Row) -> Example:
     else:
         harm = given.get("harmful", "")
     harmful, scores = _labels(harm, given)
+    if image and harmful and scores.get("hate_speech") == 0:
+        tasks.setdefault("group", NO_CLASS)
+    elif image and "group" in given and scores.get("hate_speech"):
+        tasks.setdefault("group", slug(given["group"]))
     example = Example(
         source=row.get("source") or _source(path),
         where=f"{path}:{number}",

@@ -25,7 +25,7 @@ from memetag.models.encoders.text_model import TOKENIZER, WEIGHTS, TextModelSpec
 from memetag.models.errors import SetupError
 from memetag.models.runtime import int8
 from memetag.models.runtime.device import Runtime, fingerprint
-from memetag.trainer.data.examples import Example
+from memetag.trainer.data.examples import CATEGORIES, Example
 from memetag.trainer.data.samples import Progress, words_as_frame
 from memetag.trainer.fit.fitting import Fitted, by_source, calibrated, of_split, require_both
 from memetag.trainer.fit.memory import memory_of
@@ -97,11 +97,11 @@ def _vote(example: Example, score: str) -> list[bool]:
 
 
 def _scores_in(train: Sequence[Example], val: Sequence[Example]) -> list[str]:
-    """Those that some row has. Every harmless row lacks all of them, which trains none."""
+    """Those that some training row is an example of."""
     labels = [text_labels(example) for example in train]
-    names = dict.fromkeys(name for found in labels for name in found)
+    names = dict.fromkeys([*CATEGORIES["none"][1], *(name for found in labels for name in found)])
     present = [name for name in names if any(found.get(name) == 1 for found in labels)]
-    for name in present or list(names)[:1] or ["hate_speech"]:
+    for name in present or ["hate_speech"]:
         require_both(name, *([y for e in rows for y in _vote(e, name)] for rows in (train, val)))
     return present
 
