@@ -1,21 +1,20 @@
-"""Harmful-meme moderation: `memetag.Moderator.load().moderate([path_or_bytes, ...])`."""
+"""Harmful-meme moderation: `memetag.Moderator.load().moderate([path_or_bytes, ...])`.
+
+The Python API, `cli` and the `local` servers are here. They may import every other package.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from memetag.models.errors import MemetagError
+
 if TYPE_CHECKING:
-    from memetag.models.errors import MemetagError
     from memetag.models.verdict import Verdict
     from memetag.moderator import Moderator, Post
 
 __all__ = ["MemetagError", "Moderator", "Post", "Verdict"]
 
-_HOMES = {
-    "MemetagError": "models.errors",
-    "Moderator": "moderator",
-    "Post": "moderator",
-    "Verdict": "models.verdict",
-}
+_HOMES = {"Moderator": "moderator", "Post": "moderator", "Verdict": "models.verdict"}
 
 
 def __getattr__(name: str) -> object:

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,7 +25,7 @@ _BYTES_IN_HAND = 128 * 2**20
 _REMEMBERED = 2_000  # images, so that copies among a call's posts are judged once
 _METADATA = TypeAdapter(dict[str, JsonValue])
 
-_Result = Future[Assessment | BadPost]
+_Begun = tuple[int, Callable[[], Verdict]]  # a post's bytes, and a call that waits for its verdict
 Image = str | os.PathLike[str] | bytes | bytearray | memoryview
 
 
@@ -71,30 +72,25 @@ class Moderator:
         return self._verdicts(images)
 
     def _verdicts(self, images: Iterable[Image | Post]) -> Iterator[Verdict]:
-        copies: Copies[_Result] = Copies(_REMEMBERED)
-        in_hand: deque[tuple[int, Callable[[], Verdict]]] = deque()
-        size, most = 0, _POSTS_FOR_EACH_THREAD * self._pipeline.runtime.threads
-        for position, image in enumerate(images):
-            envelope, content = _opened(image if isinstance(image, Post) else Post(image), position)
-            image_bytes = len(content.image) if isinstance(content, Content) else 0
-            in_hand.append((image_bytes, self._begin(envelope, content, copies)))
-            size += image_bytes
-            while len(in_hand) > most or size > _BYTES_IN_HAND:
-                image_bytes, verdict = in_hand.popleft()
-                size -= image_bytes
-                yield verdict()
-        for _, verdict in in_hand:
-            yield verdict()
-
-    def _begin(
-        self, envelope: Envelope, content: Content | BadPost, copies: Copies[_Result]
-    ) -> Callable[[], Verdict]:
-        """Start on a post. What is returned waits for its verdict."""
+        copies: Copies[Future[Assessment | BadPost]] = Copies(_REMEMBERED)
         judge = self._pipeline.judge
-        if isinstance(content, BadPost):
-            return lambda: judge.verdict(envelope, None, content)
-        result, cached = copies.share(content.key, lambda: self._pipeline.submit(content))
-        return lambda: judge.verdict(envelope, content, result.result(), cached=cached)
+
+        def begin(envelope: Envelope, content: Content | BadPost) -> _Begun:
+            if isinstance(content, BadPost):
+                return 0, lambda: judge.verdict(envelope, None, content)
+            work, cached = copies.share(content.key, lambda: self._pipeline.submit(content))
+            verdict = partial(judge.verdict, envelope, content, cached=cached)
+            return len(content.image), lambda: verdict(work.result())
+
+        in_hand: deque[_Begun] = deque()
+        most = _POSTS_FOR_EACH_THREAD * self._pipeline.runtime.threads
+        for position, image in enumerate(images):
+            post = image if isinstance(image, Post) else Post(image)
+            in_hand.append(begin(*_opened(post, position)))
+            while len(in_hand) > most or sum(size for size, _ in in_hand) > _BYTES_IN_HAND:
+                _, verdict = in_hand.popleft()
+                yield verdict()
+        yield from (verdict() for _, verdict in in_hand)
 
 
 def _opened(post: Post, position: int) -> tuple[Envelope, Content | BadPost]:

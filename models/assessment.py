@@ -2,22 +2,18 @@
 
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 Probability = Annotated[float, Field(ge=0, le=1)]
 
 
-class GateResult(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
-
+class GateResult(BaseModel, frozen=True, allow_inf_nan=False):
     score: Probability = Field(description="The chance that the image is a meme.")
     distance: float = Field(description="Between the picture and its words, in the gate.")
 
 
-class Pdq(BaseModel):
+class Pdq(BaseModel, frozen=True):
     """Meta's perceptual hash of the first frame, in ThreatExchange's form."""
-
-    model_config = ConfigDict(frozen=True)
 
     hash: str = Field(pattern=r"^[0-9a-f]{64}$")
     quality: int = Field(ge=0, le=100, description="Under 50, the picture is too plain to match.")
@@ -25,10 +21,8 @@ class Pdq(BaseModel):
     stored: tuple["Pdq", ...] = ()
 
 
-class Assessment(BaseModel):
+class Assessment(BaseModel, frozen=True, allow_inf_nan=False):
     """It holds no number that is not finite, so it is always safe to cache and publish."""
-
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     text: str = ""
     unexamined: tuple[str, ...] = ()

@@ -5,6 +5,7 @@ post gets the same verdict on every machine and under any load. `benchmarks/heav
 the estimates with real CPU time.
 """
 
+import math
 import threading
 from dataclasses import dataclass, field
 
@@ -17,6 +18,9 @@ DETECTOR_SECONDS = 1.5  # for each detector
 LIGHT_SECONDS, LIGHT_MEMORY = 1.5, 320 * 2**20
 # What all heavy posts in a process may hold together. One that needs more is decoded alone.
 HEAVY_MEMORY = 1024 * 2**20
+
+_free_megabytes = threading.Semaphore(HEAVY_MEMORY >> 20)
+_in_turn = threading.Lock()  # so that small requests do not keep overtaking a large one
 
 
 class Heavy(BadPost):
@@ -35,7 +39,7 @@ class Budget:
     spent: float = 0
     memory: int = 0  # the most bytes that decoding has needed
     unexamined: set[str] = field(default_factory=set)
-    _held: int = 0
+    _megabytes_held: int = 0
 
     @property
     def left(self) -> float:
@@ -63,33 +67,15 @@ class Budget:
         """Wait until decoding may use this many bytes. A light post never waits."""
         self.memory = max(self.memory, memory)
         self.expect(0)
-        if memory > LIGHT_MEMORY and (share := min(memory, HEAVY_MEMORY)) > self._held:
+        megabytes = math.ceil(min(memory, HEAVY_MEMORY) / 2**20)
+        if memory > LIGHT_MEMORY and megabytes > self._megabytes_held:
             self.release()  # or two posts that both grow would wait for each other
-            _heavy_memory.acquire(share)
-            self._held = share
+            with _in_turn:
+                for _ in range(megabytes):
+                    _free_megabytes.acquire()
+            self._megabytes_held = megabytes
 
     def release(self) -> None:
-        _heavy_memory.release(self._held)
-        self._held = 0
-
-
-class _Memory:
-    """A semaphore that counts bytes."""
-
-    def __init__(self, total: int) -> None:
-        self._free = total
-        self._line = threading.Lock()  # so that small requests do not keep overtaking a large one
-        self._freed = threading.Condition()
-
-    def acquire(self, size: int) -> None:
-        with self._line, self._freed:
-            self._freed.wait_for(lambda: self._free >= size)
-            self._free -= size
-
-    def release(self, size: int) -> None:
-        with self._freed:
-            self._free += size
-            self._freed.notify()
-
-
-_heavy_memory = _Memory(HEAVY_MEMORY)
+        if self._megabytes_held:
+            _free_megabytes.release(self._megabytes_held)
+        self._megabytes_held = 0

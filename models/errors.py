@@ -46,5 +46,5 @@ class DataError(SetupError):
 def first_problem(error: "ValidationError") -> str:
     """One line on what failed validation, without the value, which may be huge or secret."""
     problem = error.errors()[0]
-    where = ".".join(str(part) for part in problem["loc"])
-    return f"{where}: {problem['msg']}" if where else problem["msg"]
+    where, what = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
+    return f"{where}: {what}" if where else what

@@ -15,7 +15,7 @@ from memetag.models.features import Features, Frame, Vectors
 from memetag.models.images.decoding import Picture, pictures, without_border
 from memetag.models.images.pdq import pdq_of, stored_pdqs
 from memetag.models.job import Stopwatch
-from memetag.models.ocr.last_frame import LastFrame
+from memetag.models.ocr.lines import LastFrame
 from memetag.models.ocr.reader import Ocr
 from memetag.models.post import Content, check_text
 from memetag.models.runtime.device import Runtime

@@ -14,6 +14,7 @@ from memetag.models.settings import PolicySettings
 
 Decision = Literal["allow", "review", "block", "skip", "error"]
 
+_EVEN_ODDS = 0.5  # for a score with no threshold, which must not pass unseen
 _EXAMPLE = "write [harmful] on one line and review = 0.6 on the next"
 
 
@@ -42,7 +43,8 @@ class Policy:
         """The decision and its reasons."""
         if reasons := _over(self.block, assessment.scores):
             return "block", reasons
-        reasons = _over(self.review, assessment.scores)
+        unknown = {name: _EVEN_ODDS for name in assessment.scores if name not in self.review}
+        reasons = _over({**self.review, **unknown}, assessment.scores)
         if assessment.unexamined:
             reasons.append("unexamined")
         if reasons:

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Annotated
 from unicodedata import normalize
 
-from pydantic import BaseModel, ConfigDict, JsonValue, PlainSerializer, WithJsonSchema
+from pydantic import BaseModel, JsonValue, PlainSerializer, WithJsonSchema
 
 from memetag.models.errors import BadPost
 
@@ -31,10 +31,18 @@ def check_text(text: str) -> None:
         )
 
 
-class Source(BaseModel):
-    """Where a post stood in Kafka."""
+def visible(text: str | None) -> str | None:
+    text = (text or "").encode(errors="replace").decode().strip()
+    return text if any(c.isprintable() and not c.isspace() for c in text) else None
 
-    model_config = ConfigDict(frozen=True)
+
+def content_key(sha256: str, words: str | None) -> str:
+    """Equal for two posts exactly when the models would see the same thing."""
+    return sha256 if words is None else f"{sha256}-{hashlib.sha256(words.encode()).hexdigest()}"
+
+
+class Source(BaseModel, frozen=True):
+    """Where a post stood in Kafka."""
 
     topic: str
     partition: int
@@ -52,9 +60,7 @@ class Content:
     overlay_text: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        text = (self.overlay_text or "").encode(errors="replace").decode().strip()
-        visible = any(c.isprintable() and not c.isspace() for c in text)
-        object.__setattr__(self, "overlay_text", text if visible else None)
+        object.__setattr__(self, "overlay_text", visible(self.overlay_text))
 
     @cached_property
     def sha256(self) -> str:
@@ -62,10 +68,7 @@ class Content:
 
     @cached_property
     def key(self) -> str:
-        """Equal for two posts exactly when the models would see the same thing."""
-        if self.overlay_text is None:
-            return self.sha256
-        return f"{self.sha256}-{hashlib.sha256(self.overlay_text.encode()).hexdigest()}"
+        return content_key(self.sha256, self.overlay_text)
 
 
 @dataclass(frozen=True, kw_only=True)

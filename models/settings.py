@@ -7,6 +7,8 @@ from platformdirs import user_cache_path
 from pydantic import Field
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from memetag.models.assessment import Probability
+
 ENV_PREFIX = "MEMETAG_"
 
 
@@ -36,17 +38,12 @@ class PolicySettings(Settings):
         description="A TOML file of review and block thresholds for each score. "
         "What it sets wins over the two flags below.",
     )
-    review_threshold: float | None = Field(
+    review_threshold: Probability | None = Field(
         default=None,
-        ge=0,
-        le=1,
         description="Send to review from this score up. By default, the bundle's thresholds.",
     )
-    block_threshold: float | None = Field(
-        default=None,
-        ge=0,
-        le=1,
-        description="Block from this score up. By default, the model never blocks.",
+    block_threshold: Probability | None = Field(
+        default=None, description="Block from this score up. By default, the model never blocks."
     )
 
 
@@ -62,10 +59,8 @@ class ModelSettings(PolicySettings, RegistrySettings, RuntimeSettings):
         description="A bundle's folder, or its name in the registry. "
         "By default, the registry's current bundle, or the one that ships.",
     )
-    gate_sample_rate: float = Field(
+    gate_sample_rate: Probability = Field(
         default=0.05,
-        ge=0,
-        le=1,
         description="The share of gated-out images that are scored anyway, to count the misses.",
     )
     verdict_text: bool = Field(

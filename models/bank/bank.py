@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from pydantic_core import from_json, to_json
 
@@ -14,12 +14,14 @@ from memetag.models.bank.entry import (
     PDQ_KEY,
     Entry,
     Match,
+    MatchDecision,
+    MatchKind,
     Ruling,
     entry_key,
     image_of,
+    rank,
 )
 from memetag.models.bank.index import PdqIndex
-from memetag.models.bank.precedence import rank
 from memetag.models.bank.text import agreement
 from memetag.models.errors import BadPost
 
@@ -43,6 +45,19 @@ class _Row(NamedTuple):
     def decided_at(self) -> datetime:
         return _EPOCH + self.microseconds * _MICROSECOND
 
+    def match(
+        self, key: bytes, kind: MatchKind, decision: MatchDecision, distance: int | None = None
+    ) -> Match:
+        return Match(
+            entry=_unpacked(key),
+            kind=kind,
+            decision=decision,
+            distance=distance,
+            moderator=self.moderator,
+            decided_at=self.decided_at,
+            labels=self.labels,
+        )
+
 
 class Bank:
     """For one thread at a time. `block_near_matches` blocks by the hash when there is no text."""
@@ -62,8 +77,7 @@ class Bank:
         return (self._entry(key) for key in self._rows)
 
     def get(self, key: str) -> Entry | None:
-        packed = _packed(key)
-        return self._entry(packed) if packed in self._rows else None
+        return self._entry(packed) if (packed := _packed(key)) in self._rows else None
 
     def captions(self, sha256: str, *, unhashed: bool = False) -> list[Entry]:
         """The image's entries that name an `overlay_text`, or only the blocks that lack a hash."""
@@ -136,12 +150,12 @@ class Bank:
             # Other words laid over a cleared picture make another meme.
             recaptioned = overlay_text and overlay_text.split() != (row.text or "").split()
             if row.decision == "block" or not recaptioned:
-                yield _match(image, row, "exact", row.decision)
+                yield row.match(image, "exact", row.decision)
         if image in self._captions:
             key = _packed(entry_key(sha256, overlay_text or read))
             if key in self._captions[image]:
                 row = self._row(key)
-                yield _match(key, row, "exact", row.decision)
+                yield row.match(key, "exact", row.decision)
 
     def _search(self, pdq: Pdq, text: str, certain: bool) -> Match | None:
         """A block before a review, and then the latest. `certain` is whether `text` is exact."""
@@ -155,7 +169,7 @@ class Bank:
         if not found:
             return None
         _, _, key, distance, (kind, decision) = max(found)
-        return _match(key, self._row(key), kind, decision, distance)
+        return self._row(key).match(key, kind, decision, distance)
 
     def _near(self, pdq: Pdq) -> dict[bytes, int]:
         """Each near entry's least distance. Only a list's hashes may be of the stored pixels."""
@@ -166,9 +180,7 @@ class Bank:
                     distances[key] = min(distance, distances.get(key, distance))
         return distances
 
-    def _compare(
-        self, blocked: str | None, posted: str
-    ) -> tuple[Literal["copy", "near"], Literal["review", "block"]] | None:
+    def _compare(self, blocked: str | None, posted: str) -> tuple[MatchKind, MatchDecision] | None:
         if blocked is None or not (blocked or posted):
             return "near", "block" if self._block_near_matches else "review"
         if not (blocked and posted):  # the bare template, or a copy too small to read
@@ -195,24 +207,6 @@ class Bank:
             text=None if caption else row.text,
             overlay_text=caption,
         )
-
-
-def _match(
-    key: bytes,
-    row: _Row,
-    kind: Literal["exact", "copy", "near"],
-    decision: Literal["allow", "review", "block"],
-    distance: int | None = None,
-) -> Match:
-    return Match(
-        entry=_unpacked(key),
-        kind=kind,
-        decision=decision,
-        distance=distance,
-        moderator=row.moderator,
-        decided_at=row.decided_at,
-        labels=row.labels,
-    )
 
 
 def _packed(key: str) -> bytes:

@@ -1,6 +1,5 @@
-"""A moderator's decision as the bank stores it, and as a verdict names it."""
+"""A moderator's decision as the bank stores it and a verdict names it, and which of two stands."""
 
-import hashlib
 import re
 from datetime import UTC, datetime
 from typing import Annotated, Literal, Self
@@ -9,7 +8,6 @@ from pydantic import (
     AfterValidator,
     AwareDatetime,
     BaseModel,
-    ConfigDict,
     Field,
     ValidationError,
     model_validator,
@@ -17,9 +15,12 @@ from pydantic import (
 
 from memetag.models.assessment import Pdq
 from memetag.models.errors import DataError, first_problem
-from memetag.models.post import Timestamp
+from memetag.models.post import Timestamp, content_key
 
 Ruling = Literal["allow", "block"]
+MatchKind = Literal["exact", "copy", "near"]
+MatchDecision = Literal["allow", "review", "block"]
+Rank = tuple[datetime, int, int, bytes]
 Hex256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 
 # Meta's bounds. A looser distance or a plainer picture starts to match unrelated images.
@@ -43,9 +44,7 @@ DecidedAt = Annotated[AwareDatetime, AfterValidator(in_utc)]
 
 def entry_key(sha256: str, overlay_text: str | None) -> str:
     """The name of a decision on an image, or on the image with these words in any spacing."""
-    if not overlay_text:
-        return sha256
-    return f"{sha256}-{hashlib.sha256(' '.join(overlay_text.split()).encode()).hexdigest()}"
+    return content_key(sha256, " ".join(overlay_text.split()) if overlay_text else None)
 
 
 def image_of(key: str) -> str:
@@ -53,14 +52,12 @@ def image_of(key: str) -> str:
     return key.partition("-")[0]
 
 
-class Entry(BaseModel):
+class Entry(BaseModel, frozen=True):
     """It outlives releases in a compacted topic: add optional fields, and change none.
 
     An entry with `overlay_text` is version 2, so that a worker which knows only version 1 skips it
     and does not take it for a decision on the bare picture.
     """
-
-    model_config = ConfigDict(frozen=True)
 
     version: Literal[1, 2] = 1
     sha256: Hex256 | None = None  # absent for a hash from an imported list
@@ -76,9 +73,8 @@ class Entry(BaseModel):
     def _names_an_image(self) -> Self:
         if not self.sha256 and not (self.pdq and self.decision == "block"):
             raise ValueError("an entry needs a sha256 or, for a block, a pdq")
-        if (self.version == 2) != bool(self.overlay_text) or (
-            self.version == 2 and not self.sha256
-        ):
+        captioned = bool(self.overlay_text)
+        if (self.version == 2) != captioned or (captioned and not self.sha256):
             raise ValueError("version 2 is for an entry with a sha256 and an overlay_text")
         return self
 
@@ -110,9 +106,7 @@ class Entry(BaseModel):
             ) from None
 
 
-class Removal(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
+class Removal(BaseModel, frozen=True):
     removed: str
     decided_at: DecidedAt
 
@@ -124,22 +118,30 @@ class Removal(BaseModel):
         return self.model_dump_json().encode()
 
 
-class Match(BaseModel):
+class Match(BaseModel, frozen=True):
     """The bank's entry that covers a post. It never holds the entry's text."""
-
-    model_config = ConfigDict(frozen=True)
 
     entry: str = Field(
         description="The sha256 that was decided on, SHA256-HASH for one overlay_text on it, or "
         "pdq:HASH from a list."
     )
-    kind: Literal["exact", "copy", "near"] = Field(
+    kind: MatchKind = Field(
         description="The same bytes; a near hash and the same words; or a near hash alone."
     )
-    decision: Literal["allow", "review", "block"] = Field(
-        description="What the bank makes of this post."
-    )
+    decision: MatchDecision = Field(description="What the bank makes of this post.")
     distance: int | None = Field(description="Between the PDQ hashes; null for the same bytes.")
     moderator: str | None
     decided_at: Timestamp
     labels: dict[str, str]
+
+
+def rank(decision: Entry | Removal | Match) -> Rank:
+    """The later wins. At one moment a removal does, then a block, so that arrival never decides."""
+    if isinstance(decision, Removal):
+        return decision.decided_at, 2, 0, b""
+    known, content = 0, b""
+    if isinstance(decision, Entry):
+        # One decision is written again when its picture has been seen.
+        known = (decision.pdq is not None) + (decision.text is not None)
+        content = decision.to_bytes()
+    return decision.decided_at, decision.decision == "block", known, content

@@ -17,14 +17,13 @@ from pydantic import (
 
 from memetag.models.bank.entry import MIN_QUALITY, Entry, Hex256, Ruling, in_utc
 from memetag.models.errors import BadPost, first_problem
-from memetag.models.post import MAX_TEXT_CHARS, Content, from_base64
+from memetag.models.post import MAX_TEXT_CHARS, content_key, from_base64, visible
 
 _CLOCK_SKEW = timedelta(minutes=1)
 
 _AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
 _Name = Annotated[str, Field(max_length=256)]
 _Text = Annotated[str, Field(max_length=2 * MAX_TEXT_CHARS)]
-_AsInAPost = AfterValidator(lambda text: Content(image=b"", overlay_text=text).overlay_text)
 
 
 class Feedback(BaseModel):
@@ -53,7 +52,7 @@ class Feedback(BaseModel):
     pdq: Annotated[Hex256 | None, _AnyCase] = Field(default=None, description="From the verdict.")
     pdq_quality: int | None = Field(default=None, ge=0, le=100, description="From the verdict.")
     text: _Text | None = Field(default=None, repr=False, description="From the verdict.")
-    overlay_text: Annotated[_Text | None, _AsInAPost] = Field(
+    overlay_text: Annotated[_Text | None, AfterValidator(visible)] = Field(
         default=None,
         repr=False,
         description="The post's own, if it had one. The decision then covers no other caption.",
@@ -65,8 +64,8 @@ class Feedback(BaseModel):
         try:
             return cls.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
         except ValidationError as error:
-            problem = first_problem(error).replace("Value error, ", "")
-            raise BadPost("invalid_feedback", f"{problem[:300].rstrip('.')}.") from None
+            problem = first_problem(error)[:300].rstrip(".")
+            raise BadPost("invalid_feedback", f"{problem}.") from None
 
     @model_validator(mode="before")
     @classmethod
@@ -103,8 +102,7 @@ class Feedback(BaseModel):
     @property
     def content_key(self) -> str:
         """The `Content.key` of the post that was decided on, for which no image is needed."""
-        words = Content(image=b"", overlay_text=self.overlay_text)
-        return self.key + words.key.removeprefix(words.sha256)
+        return content_key(self.key, self.overlay_text)
 
     def dated(self, sent: datetime | None) -> datetime:
         """When it was decided, given its record's timestamp. Raises BadPost.

@@ -30,6 +30,8 @@ _KIND = re.compile(r"(hash|signal|(td_)?indicator)_?type|algorithm")
 _PDQ_QUALITY = re.compile(r"(pdq|hash)_?(hash_?)?quality.*")
 _QUALITY = re.compile(r"(image_?)?quality.*")
 
+_Row = tuple[str, bool]  # a hash, and whether its quality is enough to match
+
 
 @dataclass(frozen=True)
 class PdqList:
@@ -40,12 +42,6 @@ class PdqList:
     def entries(self, decided_at: datetime, moderator: str | None = None) -> Iterator[Entry]:
         for pdq in self.hashes:
             yield Entry(decision="block", decided_at=decided_at, moderator=moderator, pdq=pdq)
-
-
-@dataclass(frozen=True)
-class _Row:
-    pdq: str
-    quality: int | None
 
 
 def read_pdq_list(path: Path) -> PdqList:
@@ -64,14 +60,13 @@ def read_pdq_list(path: Path) -> PdqList:
         except (ValueError, csv.Error) as error:
             raise DataError(f"{path}:{number}: {error}.") from None
         if row:
-            is_usable = row.quality is None or row.quality >= MIN_QUALITY
-            hashes[row.pdq] = is_usable and hashes.get(row.pdq, True)
+            pdq, is_usable = row
+            hashes[pdq] = is_usable and hashes.get(pdq, True)
         else:
             other_kinds += 1
-    if other_kinds and not hashes:
-        raise DataError(f"{path} has no PDQ hashes, only other kinds.")
     if not hashes:
-        raise DataError(f"{path} has no PDQ hashes: put 64 hexadecimal digits on each line.")
+        hint = ", only other kinds" if other_kinds else ": put 64 hexadecimal digits on each line"
+        raise DataError(f"{path} has no PDQ hashes{hint}.")
     usable = [pdq for pdq, is_usable in hashes.items() if is_usable]
     return PdqList(usable, too_plain=len(hashes) - len(usable), other_kinds=other_kinds)
 
@@ -119,7 +114,7 @@ class _Header:
         if pdq and _is_other_kind(_WORD.findall(pdq)):
             return None
         quality = self._cell(cells, _PDQ_QUALITY) or self._cell(cells, _QUALITY)
-        return _Row(_only_hash(line if pdq is None else pdq), _quality(quality))
+        return _only_hash(line if pdq is None else pdq), _is_usable(quality)
 
     def _cell(self, cells: list[str], column: re.Pattern[str]) -> str | None:
         found = [(n, c) for n, c in zip(self.names, cells, strict=False) if column.fullmatch(n)]
@@ -145,14 +140,14 @@ def _read(line: str) -> _Row | None:
     quality = _QUALITY_BY_NAME.search(line) or _QUALITY_AFTER_HASH.search(line)
     if quality and (first := _HASH.match(line.removeprefix("hash="))):
         # Meta's hasher goes on with a file's name, which may be anything.
-        return _Row(first[0], _quality(quality[1]))
+        return first[0], _is_usable(quality[1])
     if _is_other_kind(words):
         return None
     if not quality:
         for cell in (cell.strip(' "') for cell in re.split(f"[{SEPARATORS}]", line)):
             if re.fullmatch(_NUMBER, cell) and float(cell) < MIN_QUALITY:
                 raise ValueError(f"{cell} may be the quality; add a header that names the columns")
-    return _Row(_only_hash(line), _quality(quality[1] if quality else None))
+    return _only_hash(line), _is_usable(quality[1] if quality else None)
 
 
 def _is_other_kind(words: list[str]) -> bool:
@@ -169,13 +164,13 @@ def _only_hash(text: str) -> str:
     return found.pop()
 
 
-def _quality(text: str | None) -> int | None:
-    if not text:
-        return None
-    number = text.replace(",", ".")
+def _is_usable(quality: str | None) -> bool:
+    if not quality:
+        return True
+    number = quality.replace(",", ".")
     if not re.fullmatch(_NUMBER, number) or float(number) not in range(101):
         raise ValueError(
             "the quality is not a whole number from 0 to 100; "
             "if this is not the quality, name the columns in a header"
         )
-    return int(float(number))
+    return float(number) >= MIN_QUALITY

@@ -49,6 +49,10 @@ class State(BaseModel):
     def note(self, action: Action, bundle: str) -> None:
         self.history.append(Event(at=datetime.now(UTC), action=action, bundle=bundle))
 
+    def make_current(self, action: Action, bundle: str) -> None:
+        self.current, self.shadow = bundle, None if self.shadow == bundle else self.shadow
+        self.note(action, bundle)
+
 
 class Registry:
     def __init__(self, root: Path) -> None:
@@ -92,7 +96,7 @@ class Registry:
         if name not in known:
             raise BundleError(f"{self.root} has no bundle {name}: see `memetag models list`.")
         bundle = Bundle.open(self.folder(name))
-        if _checksum(self.folder(name)) != known[name]:
+        if _checksum(bundle) != known[name]:
             raise BundleError(f"{self.folder(name)} has changed since it was added: add it again.")
         return bundle
 
@@ -135,21 +139,16 @@ class Registry:
             # The first rollback must find what the workers ran, even after an upgrade.
             if (before := state.current or self._copy(state, Bundle.open(), DEFAULT)) != name:
                 state.earlier.append(before)
-            state.current = name
-            if state.shadow == name:
-                state.shadow = None
-            state.note("force" if forced else "promote", name)
+            state.make_current("force" if forced else "promote", name)
 
     def rollback(self) -> str:
         """Undo the last promotion that still stands, and give the bundle that is now current."""
         with self._changing() as state:
             if not state.earlier:
                 raise SetupError(f"{self.root} has no promotion to roll back.")
-            name = state.current = state.earlier.pop()
+            name = state.earlier.pop()
             self.open(name)
-            if state.shadow == name:
-                state.shadow = None
-            state.note("rollback", name)
+            state.make_current("rollback", name)
         return name
 
     def set_shadow(self, name: str | None) -> None:
@@ -178,7 +177,7 @@ class Registry:
         bundle.save(folder, card.read_text("utf-8", errors="replace") if card.exists() else "")
         for file in folder.iterdir():
             _flush(file)
-        state.bundles[bundle.name] = _checksum(folder)
+        state.bundles[bundle.name] = _checksum(bundle)
         state.note("add", bundle.name)
         return bundle.name
 
@@ -207,8 +206,8 @@ def chosen_bundle(settings: ModelSettings) -> Bundle:
     return Bundle.open(registry.find(str(settings.model))) if settings.model else registry.current()
 
 
-def _checksum(folder: Path) -> str:
-    return hashlib.sha256((folder / MANIFEST).read_bytes()).hexdigest()
+def _checksum(bundle: Bundle) -> str:
+    return hashlib.sha256(bundle.written).hexdigest()
 
 
 def _flush(file: Path) -> None:

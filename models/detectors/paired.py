@@ -19,7 +19,7 @@ from memetag.models.encoders.encoder import PictureEncoder, TextEncoder
 from memetag.models.errors import BundleError
 from memetag.models.features import Frame, Vectors
 from memetag.models.runtime.device import Runtime
-from memetag.models.runtime.gpu.batched import Gatherer
+from memetag.models.runtime.gpu.batched import Batcher
 
 _GPU_BATCH = 256
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -52,7 +52,7 @@ class PairDetector(Detector):
         self.encoders = self.inputs = PairEncoders(clip.picture, clip.text)
         self._run: Callable[[list[Pair]], list[Finding]] = torch.inference_mode()(self.findings)
         if runtime.batched:
-            self._run = Gatherer(self._run, lambda _: None, _GPU_BATCH)
+            self._run = Batcher(self._run, lambda _: None, _GPU_BATCH)
 
     def detect(self, frames: Sequence[Frame], budget: Budget) -> list[Finding]:
         return self._run([self.inputs.pair(frame) for frame in frames])

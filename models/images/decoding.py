@@ -80,10 +80,8 @@ def pictures(
     if not data:
         raise BadPost("empty_image", "The post holds no image.")
     # A browser shows what there is of a JPEG cut short. Given an end, the decoder does too.
-    if (
-        cut_short := data.startswith(_JPEG_START)
-        and _JPEG_END not in data[data.rfind(_JPEG_SCAN) :]
-    ):
+    cut_short = data.startswith(_JPEG_START) and _JPEG_END not in data[data.rfind(_JPEG_SCAN) :]
+    if cut_short:
         data += _JPEG_END
     seen: deque[Picture] = deque(maxlen=_FRAMES_COMPARED)
     try:

@@ -8,7 +8,7 @@ from torch.nn import functional
 from torchcodec.decoders import decode_jpeg  # type: ignore[attr-defined]
 
 from memetag.models.images.decoding import JpegDecoder, Picture
-from memetag.models.runtime.gpu.batched import WHOLE_CARD, Gatherer
+from memetag.models.runtime.gpu.batched import CAPTURE_LOCK, Batcher
 
 log = logging.getLogger(__name__)
 
@@ -19,15 +19,15 @@ _BATCH = 8
 def decoder_on(device: str) -> JpegDecoder:
     def decode(jpegs: list[tuple[bytes, int]]) -> list[Picture | None]:
         try:
-            with WHOLE_CARD:
+            with CAPTURE_LOCK:
                 planes = decode_jpeg([data for data, _ in jpegs], device=device)
             return [_shrunk(x, factor) for x, (_, factor) in zip(planes, jpegs, strict=True)]
         except RuntimeError as error:  # a damaged file, or no memory: Pillow has the last word
             log.info("Decoding %d JPEGs on the CPU instead: %s", len(jpegs), error)
             return [None] * len(jpegs)
 
-    gatherer = Gatherer(decode, lambda _: None, _BATCH)
-    return lambda data, factor: gatherer([(data, factor)])[0]
+    batcher = Batcher(decode, lambda _: None, _BATCH)
+    return lambda data, factor: batcher([(data, factor)])[0]
 
 
 def _shrunk(planes: torch.Tensor, factor: int) -> Picture:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 from onnx import NodeProto, TensorProto
-from onnx.helper import make_graph, make_node, make_tensor_value_info
+from onnx.helper import make_graph, make_model, make_node, make_tensor_value_info
 from onnx.numpy_helper import from_array, to_array
 
 from memetag.models.runtime import int8
@@ -51,12 +51,11 @@ def convert(role: str, original: Path, folder: Path) -> None:
         characters = {p.key: p.value for p in model.metadata_props}["character"].rstrip("\n")
         (folder / "characters.txt").write_text(characters, encoding="utf-8")
         _split_off_symbols(fast, ["", *characters.split("\n"), " "], folder)
+    file = folder / f"{role}-cpu.onnx"
     if channels := _CHANNELS_FOR_8_BITS.get(role):
-        int8.quantise(
-            fast, int8.convolutions_as_products(fast, channels), folder / f"{role}-cpu.onnx"
-        )
+        int8.quantise(fast, int8.convolutions_as_products(fast, channels), file)
     else:
-        onnx.save(fast, folder / f"{role}-cpu.onnx")
+        onnx.save(fast, file)
 
 
 def _floats(name: str) -> onnx.ValueInfoProto:
@@ -114,6 +113,4 @@ def _symbol_layer(matrix: Array, bias: Array, ids: Array, like: onnx.ModelProto)
     states = make_tensor_value_info("states", TensorProto.FLOAT, ["n", "time", len(matrix)])
     weights = [from_array(value, name) for name, value in constants.items()]
     graph = make_graph(nodes, "symbols", [states], [_floats("steps")], weights)
-    return onnx.helper.make_model(
-        graph, opset_imports=like.opset_import, ir_version=like.ir_version
-    )
+    return make_model(graph, opset_imports=like.opset_import, ir_version=like.ir_version)

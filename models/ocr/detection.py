@@ -1,8 +1,7 @@
 """Where the lines of text are: the geometry around PP-OCR's detector."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import replace
 
 import cv2
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 
 from memetag.models.budget import Budget
 from memetag.models.images.decoding import Picture, detection_scale, resize
+from memetag.models.ocr.lines import Box
 from memetag.models.runtime.network import Network
 
 _STRIDE = 32  # the detector takes multiples of this
@@ -21,48 +21,6 @@ _PIXEL_THRESHOLD, _LINE_THRESHOLD, _GROWTH = 0.3, 0.5, 1.6
 _SMALL_SEARCH, _SMALL_LINE, _CLOSER = 600_000, 15, 1.4
 _SECONDS_FOR_EACH_PIXEL = 0.16e-6
 _SECONDS_AFTER_A_STRIP = 3  # are kept back from its search, to read and encode what was found
-
-
-@dataclass(frozen=True, kw_only=True)
-class Box:
-    x: float  # of the centre, in the picture's pixels
-    y: float
-    length: float
-    height: float
-    angle: float  # the direction of reading, in radians clockwise from left-to-right
-    score: float
-
-    @property
-    def reach(self) -> tuple[float, float]:
-        """How far the box extends from its centre, across and down the picture."""
-        cos, sin = abs(math.cos(self.angle)), abs(math.sin(self.angle))
-        length, height = self.length / 2, self.height / 2
-        return cos * length + sin * height, sin * length + cos * height
-
-    @property
-    def rows(self) -> range:
-        return range(math.floor(self.y - self.reach[1]), math.ceil(self.y + self.reach[1]))
-
-    def turned_over(self) -> Self:
-        return replace(self, angle=self.angle + math.pi)
-
-    def cut_from(self, picture: Picture) -> Picture:
-        """The line, level and at its own size."""
-        cos, sin = math.cos(self.angle), math.sin(self.angle)
-        width, height = max(1, round(self.length)), max(1, round(self.height))
-        u, v = (width - 1) / 2, (height - 1) / 2
-        matrix = [[cos, -sin, self.x - cos * u + sin * v], [sin, cos, self.y - sin * u - cos * v]]
-        flags = cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP
-        # warpAffine refuses pictures with a side of 32,767 or more, so it gets only a part.
-        reach = (width + height) / 2 + 2
-        left, top = max(0, int(self.x - reach)), max(0, int(self.y - reach))
-        part = picture[top : int(self.y + reach), left : int(self.x + reach)]
-        shifted = np.array(matrix) - [[0, 0, left], [0, 0, top]]
-        return np.asarray(
-            cv2.warpAffine(
-                part, shifted, (width, height), flags=flags, borderMode=cv2.BORDER_REPLICATE
-            )
-        )
 
 
 def find_lines(detector: Network, picture: Picture, rows: range, budget: Budget) -> list[Box]:
@@ -135,11 +93,5 @@ def _grown(outline: cv2.typing.MatLike, score: float) -> Box:
     if height > 2 * length:  # a line that runs down the picture, rather than one tall letter
         length, height, degrees = height, length, degrees + 90
     margin = _GROWTH * length * height / (length + height)
-    return Box(
-        x=x,
-        y=y,
-        length=length + margin,
-        height=height + margin,
-        angle=math.radians(degrees),
-        score=score,
-    )
+    length, height = length + margin, height + margin
+    return Box(x=x, y=y, length=length, height=height, angle=math.radians(degrees), score=score)

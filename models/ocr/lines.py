@@ -1,11 +1,14 @@
-"""A line of text, and the strips of pixels that the networks see of it."""
+"""A line of text: its box, the strips of it that the networks see, and its place across frames."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
+from typing import Self
 
+import cv2
 import numpy as np
 
+from memetag.models.budget import Budget
 from memetag.models.images.decoding import Picture, resize
-from memetag.models.ocr.detection import Box
 
 HEIGHT = 48  # that PP-OCR's networks were trained on
 # The recogniser reads clear text as well from a lower strip, without its rows of margin,
@@ -13,6 +16,63 @@ HEIGHT = 48  # that PP-OCR's networks were trained on
 _LOW_HEIGHT, _MARGIN, _LOW_WIDTH = 32, 2, 0.86
 _NARROWEST = 16
 _LONGEST_PIECE, _ROOM_TO_CUT = 1600, 192
+_SECONDS_FOR_EACH_PAIR = 0.4e-6  # of boxes that are compared
+_CUTS_IN_A_COMPARISON = 3  # what comparing two strips costs, in strips made
+
+
+@dataclass(frozen=True, kw_only=True)
+class Box:
+    x: float  # of the centre, in the picture's pixels
+    y: float
+    length: float
+    height: float
+    angle: float  # the direction of reading, in radians clockwise from left-to-right
+    score: float
+
+    @property
+    def reach(self) -> tuple[float, float]:
+        """How far the box extends from its centre, across and down the picture."""
+        cos, sin = abs(math.cos(self.angle)), abs(math.sin(self.angle))
+        length, height = self.length / 2, self.height / 2
+        return cos * length + sin * height, sin * length + cos * height
+
+    @property
+    def rows(self) -> range:
+        return range(math.floor(self.y - self.reach[1]), math.ceil(self.y + self.reach[1]))
+
+    @property
+    def strip_width(self) -> int:
+        return max(_NARROWEST, round(HEIGHT * self.length / self.height))
+
+    @property
+    def cutting_seconds(self) -> float:
+        """The cost of making a strip, for the budget."""
+        return 1e-4 + 2e-8 * (self.length * self.height + HEIGHT * self.strip_width)
+
+    def turned_over(self) -> Self:
+        return replace(self, angle=self.angle + math.pi)
+
+    def strip(self, picture: Picture) -> Picture:
+        return resize(self._cut_from(picture), self.strip_width, HEIGHT)
+
+    def low_strip(self, picture: Picture) -> Picture:
+        size = round(_LOW_WIDTH * self.strip_width), _LOW_HEIGHT + 2 * _MARGIN
+        return resize(self._cut_from(picture), *size)[_MARGIN:-_MARGIN]
+
+    def _cut_from(self, picture: Picture) -> Picture:
+        """The line, level and at its own size."""
+        cos, sin = math.cos(self.angle), math.sin(self.angle)
+        width, height = max(1, round(self.length)), max(1, round(self.height))
+        u, v = (width - 1) / 2, (height - 1) / 2
+        matrix = [[cos, -sin, self.x - cos * u + sin * v], [sin, cos, self.y - sin * u - cos * v]]
+        flags = cv2.INTER_CUBIC | cv2.WARP_INVERSE_MAP
+        # warpAffine refuses pictures with a side of 32,767 or more, so it gets only a part.
+        reach = (width + height) / 2 + 2
+        left, top = max(0, int(self.x - reach)), max(0, int(self.y - reach))
+        part = picture[top : int(self.y + reach), left : int(self.x + reach)]
+        shifted = np.array(matrix) - [[0, 0, left], [0, 0, top]]
+        level = cv2.warpAffine(part, shifted, (width, height), None, flags, cv2.BORDER_REPLICATE)
+        return np.asarray(level)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,24 +80,6 @@ class Line:
     box: Box
     text: str
     confidence: float
-
-
-def width(box: Box) -> int:
-    return max(_NARROWEST, round(HEIGHT * box.length / box.height))
-
-
-def cutting_seconds(box: Box) -> float:
-    """The cost of making a strip, for the budget."""
-    return 1e-4 + 2e-8 * (box.length * box.height + HEIGHT * width(box))
-
-
-def strip(picture: Picture, box: Box) -> Picture:
-    return resize(box.cut_from(picture), width(box), HEIGHT)
-
-
-def low_strip(picture: Picture, box: Box) -> Picture:
-    size = round(_LOW_WIDTH * width(box)), _LOW_HEIGHT + 2 * _MARGIN
-    return resize(box.cut_from(picture), *size)[_MARGIN:-_MARGIN]
 
 
 def padded(pixels: Picture, step: int) -> Picture:
@@ -54,3 +96,78 @@ def pieces(rest: Picture, step: int) -> list[Picture]:
         found.append(rest[:, :cut])
         rest = rest[:, cut:]
     return [padded(piece, step) for piece in [*found, rest]]
+
+
+class LastFrame:
+    """The lines of an animation's last frame, so that the next frame repeats no work.
+
+    Rows that have not changed are not searched again, and a caption is read once, however its
+    background moves.
+    """
+
+    def __init__(self) -> None:
+        self._picture: Picture = np.empty((0, 0, 3), np.uint8)
+        self._lines: list[Line] = []
+        self._strips: dict[Line, Picture] = {}  # as each line looked when it was read
+
+    def remember(self, picture: Picture, lines: list[Line]) -> None:
+        self._picture, self._lines = picture, lines
+        self._strips = {line: self._strips[line] for line in lines if line in self._strips}
+
+    def changes(self, picture: Picture) -> tuple[range, list[Line]]:
+        """The rows to search, and the lines in which no pixel has changed."""
+        everything = range(len(picture))
+        if picture.shape != self._picture.shape:
+            self._lines = []
+            return everything, []
+        differing = np.flatnonzero((picture != self._picture).reshape(len(picture), -1).any(axis=1))
+        changed = range(differing[0], differing[-1] + 1) if differing.size else range(0)
+        spans = [changed, *(x.box.rows for x in self._lines if _overlap(x.box.rows, changed))]
+        rows = range(min(span.start for span in spans), max(span.stop for span in spans))
+        if 2 * len(rows) > len(picture):
+            return everything, []
+        return rows, [line for line in self._lines if not _overlap(line.box.rows, changed)]
+
+    def reading_of(self, box: Box, picture: Picture, budget: Budget) -> Line | None:
+        """The line that stood there, if it still does."""
+        if not self._lines:
+            return None
+        search = len(self._lines) * _SECONDS_FOR_EACH_PAIR
+        if not budget.afford(search + _CUTS_IN_A_COMPARISON * box.cutting_seconds, "lines"):
+            return None
+        for line in self._lines:
+            old = line.box
+            moved = max(abs(old.x - box.x), abs(old.y - box.y), abs(old.length - box.length) / 2)
+            if moved < old.height / 5:
+                if line not in self._strips:
+                    self._strips[line] = old.strip(self._picture)
+                return line if _same_strokes(self._strips[line], old.strip(picture)) else None
+        return None
+
+
+def is_new(box: Box, rows: range, unchanged: list[Line]) -> bool:
+    """Not if a search of these rows has found all or part of an unchanged line beside them."""
+    return _overlap(box.rows, rows) and not any(_holds(line.box, box) for line in unchanged)
+
+
+def _holds(old: Box, box: Box) -> bool:
+    if abs(old.y - box.y) > old.height / 2 or box.height > 1.5 * old.height:
+        return False
+    return abs(old.x - box.x) < old.reach[0]
+
+
+def _overlap(first: range, second: range) -> bool:
+    return max(first.start, second.start) < min(first.stop, second.stop)
+
+
+def _same_strokes(first: Picture, second: Picture) -> bool:
+    """Whether the strongest edges in each, which are the letters', are edges in the other too."""
+    a, b = (
+        cv2.morphologyEx(strip, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)).max(axis=2)
+        for strip in (first, second)
+    )
+    strong_a, strong_b = a > 0.7 * a.max(), b > 0.7 * b.max()
+    changed = (strong_a & (b < a // 2)) | (strong_b & (a < b // 2))
+    letter = np.ones(HEIGHT // 2)
+    edges, lost = (np.convolve(x.sum(axis=0), letter) for x in (strong_a | strong_b, changed))
+    return bool((lost <= 0.03 * edges + 1).all())

@@ -18,7 +18,7 @@ _FILES = {
     "recogniser": "PP-OCRv6_rec_small.onnx",
     "classifier": "ch_ppocr_mobile_v2.0_cls_mobile.onnx",
 }
-_CONVERSION = 4  # raise it when ocr_conversion.py changes
+_CONVERSION = 4  # raise it when conversion.py changes
 _SURE_LOGIT = 19  # from here, the rare symbols have under 1% of the chance in 999 steps of 1,000
 _GPU_STEP = 128  # pixels
 _GPU_BATCH = {"detector": 32, "recogniser": 64, "classifier": 256}
@@ -27,9 +27,7 @@ _GPU_BATCH = {"detector": 32, "recogniser": 64, "classifier": 256}
 @dataclass(frozen=True, kw_only=True)
 class OcrNetworks:
     detector: Network  # (height, width, 3) -> (1, height, width): the chance of text
-    recogniser: (
-        Network  # (32 or 48, width, 3) -> (width / 8, 2): the likeliest symbol and its chance
-    )
+    recogniser: Network  # (32 or 48, width, 3) -> (width / 8, 2): each step's symbol and chance
     classifier: Network  # (48, 192, 3) -> (2,): the chances of upright and upside down
     symbols: list[str]  # the first is CTC's blank
     width_step: int  # lines are padded to a multiple of it, so that a GPU finds equal shapes
@@ -87,7 +85,6 @@ def _in_few_shapes(detector: Network) -> Network:
 def _convert(folder: Path) -> None:
     from memetag.models.ocr.conversion import convert
 
+    models = Path(str(distribution("rapidocr").locate_file("rapidocr/models")))
     for role, file in _FILES.items():
-        convert(
-            role, Path(str(distribution("rapidocr").locate_file(f"rapidocr/models/{file}"))), folder
-        )
+        convert(role, models / file, folder)

@@ -9,18 +9,8 @@ import numpy as np
 from memetag.models.budget import Budget
 from memetag.models.images.decoding import Picture
 from memetag.models.job import Stopwatch
-from memetag.models.ocr.detection import Box, find_lines
-from memetag.models.ocr.last_frame import LastFrame, is_new
-from memetag.models.ocr.lines import (
-    HEIGHT,
-    Line,
-    cutting_seconds,
-    low_strip,
-    padded,
-    pieces,
-    strip,
-    width,
-)
+from memetag.models.ocr.detection import find_lines
+from memetag.models.ocr.lines import HEIGHT, Box, LastFrame, Line, is_new, padded, pieces
 from memetag.models.ocr.networks import OcrNetworks
 from memetag.models.runtime.device import fingerprint
 from memetag.models.runtime.network import Array
@@ -80,11 +70,9 @@ class Ocr:
     def _read(
         self, picture: Picture, boxes: list[Box], afford: _Afford, *, low: bool
     ) -> dict[Box, Line]:
-        as_strip, share = (low_strip, _LOW_STRIP_COST) if low else (strip, 1)
-        boxes = [
-            box for box in boxes if afford(cutting_seconds(box) + share * _reading_seconds(box))
-        ]
-        cut = [pieces(as_strip(picture, box), self._networks.width_step) for box in boxes]
+        as_strip, share = (Box.low_strip, _LOW_STRIP_COST) if low else (Box.strip, 1)
+        boxes = [box for box in boxes if afford(box.cutting_seconds + share * _read_seconds(box))]
+        cut = [pieces(as_strip(box, picture), self._networks.width_step) for box in boxes]
         steps = iter(self._networks.recogniser([piece for line in cut for piece in line]))
         return {
             box: self._line(box, [next(steps) for _ in line])
@@ -105,14 +93,10 @@ class Ocr:
             line
             for line in lines
             if line.confidence < _SURELY_UPRIGHT
-            and afford(cutting_seconds(line.box) + _SECONDS_FOR_EACH_LINE)
+            and afford(line.box.cutting_seconds + _SECONDS_FOR_EACH_LINE)
         ]
-        chances = self._networks.classifier(
-            [
-                padded(strip(picture, line.box)[:, :_CLASSIFIER_WIDTH], _CLASSIFIER_WIDTH)
-                for line in doubtful
-            ]
-        )
+        starts = (line.box.strip(picture)[:, :_CLASSIFIER_WIDTH] for line in doubtful)
+        chances = self._networks.classifier([padded(x, _CLASSIFIER_WIDTH) for x in starts])
         suspects = [line for line, (_, over) in zip(doubtful, chances, strict=True) if over > 0.5]
         turned = self._turned(picture, suspects, afford, by=0.02)
         # Capitals can read well either way ("NOW" and "MON"), and then follow their neighbours.
@@ -133,8 +117,8 @@ class Ocr:
         }
 
 
-def _reading_seconds(box: Box) -> float:
-    return _SECONDS_FOR_EACH_LINE + HEIGHT * width(box) * _SECONDS_FOR_EACH_PIXEL
+def _read_seconds(box: Box) -> float:
+    return _SECONDS_FOR_EACH_LINE + HEIGHT * box.strip_width * _SECONDS_FOR_EACH_PIXEL
 
 
 def _is_a_mark(line: Line) -> bool:

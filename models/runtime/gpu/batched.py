@@ -17,27 +17,64 @@ from memetag.models.runtime.network import Array
 log = logging.getLogger(__name__)
 
 # While a graph is captured, no other thread may capture one or wait for the whole card.
-WHOLE_CARD = threading.Lock()
+CAPTURE_LOCK = threading.Lock()
 
 _USES_BEFORE_CAPTURE = 2  # cuDNN and cuBLAS set themselves up for a shape as they first run it
 _MOST_GRAPHS = 256
 _LARGEST_CAPTURED = 10 * 2**20  # bytes of input; beside more work, the launches cost little
 
 _Forward = Callable[[Tensor], Tensor]
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
 
 
-class BatchedNetwork:
+class Batcher(Generic[_In, _Out]):
+    """Runs waiting inputs of one `shape` together, whoever sent them. A lone one never waits."""
+
+    def __init__(
+        self, run: Callable[[list[_In]], list[_Out]], shape: Callable[[_In], Hashable], most: int
+    ) -> None:
+        self._run = run
+        self._shape = shape
+        self._most = most
+        self._waiting: queue.SimpleQueue[tuple[_In, Future[_Out]]] = queue.SimpleQueue()
+        # Always the same one, since cuDNN and cuBLAS keep their plans and workspaces by thread.
+        self._thread = ThreadPoolExecutor(1, "memetag-batches")
+
+    def __call__(self, inputs: Sequence[_In]) -> list[_Out]:
+        futures: list[Future[_Out]] = [Future() for _ in inputs]
+        for request in zip(inputs, futures, strict=True):
+            self._waiting.put(request)
+        self._thread.submit(self._run_waiting)  # inputs pile up while it is busy
+        return [future.result() for future in futures]
+
+    def _run_waiting(self) -> None:
+        groups = defaultdict(list)
+        for _ in range(self._waiting.qsize()):
+            request = self._waiting.get()
+            groups[self._shape(request[0])].append(request)
+        for group in groups.values():
+            for start in range(0, len(group), self._most):
+                batch = group[start : start + self._most]
+                try:
+                    outputs = self._run([x for x, _ in batch])
+                except Exception as error:  # noqa: BLE001 (raised again in each caller)
+                    for _, future in batch:
+                        future.set_exception(error)
+                else:
+                    for (_, future), output in zip(batch, outputs, strict=True):
+                        future.set_result(output)
+
+
+class BatchedNetwork(Batcher[Array, Array]):
     def __init__(self, forward: _Forward, device: str, max_batch: int) -> None:
         self._on_a_card = device == "cuda"
-        self._forward = _Replayer(forward) if self._on_a_card else forward
-        self._gatherer = Gatherer(self._split_to_fit, lambda x: x.shape, max_batch)
-
-    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        return self._gatherer(inputs)
+        self._forward = _CudaGraphs(forward) if self._on_a_card else forward
+        super().__init__(self._split_to_fit, lambda x: x.shape, max_batch)
 
     def _split_to_fit(self, inputs: list[Array]) -> list[Array]:
         try:
-            return self._run(inputs)
+            return self._as_one_batch(inputs)
         except torch.OutOfMemoryError:
             if len(inputs) == 1:
                 raise
@@ -46,7 +83,7 @@ class BatchedNetwork:
         return self._split_to_fit(inputs[:half]) + self._split_to_fit(inputs[half:])
 
     @torch.inference_mode()
-    def _run(self, inputs: list[Array]) -> list[Array]:
+    def _as_one_batch(self, inputs: list[Array]) -> list[Array]:
         # Filled up to a power of two, so that few shapes occur.
         filling = inputs[:1] * (2 ** (len(inputs) - 1).bit_length() - len(inputs))
         batch = torch.from_numpy(np.stack(inputs + filling))
@@ -54,7 +91,7 @@ class BatchedNetwork:
         return list(output[: len(inputs)].float().numpy())
 
 
-class _Replayer:
+class _CudaGraphs:
     """From the host to the card and back. A shape that recurs is replayed as one CUDA graph.
 
     Each network has a stream of its own, so its copies overlap with the others' work.
@@ -89,51 +126,9 @@ class _Replayer:
     def _capture(self, given: Tensor) -> None:
         graph = torch.cuda.CUDAGraph()
         try:
-            with WHOLE_CARD, torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+            with CAPTURE_LOCK, torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
                 found = self._forward(given)
         except RuntimeError as error:  # such as an encoder that reads a value back on the way
             log.warning("Running batches of %s without a CUDA graph: %s", given.shape, error)
         else:
             self._graphs[given.shape] = graph, given, found
-
-
-_In = TypeVar("_In")
-_Out = TypeVar("_Out")
-
-
-class Gatherer(Generic[_In, _Out]):
-    """Runs all waiting inputs of one `kind` together, whoever sent them. A lone one never waits."""
-
-    def __init__(
-        self, run: Callable[[list[_In]], list[_Out]], kind: Callable[[_In], Hashable], most: int
-    ) -> None:
-        self._run = run
-        self._kind = kind
-        self._most = most
-        self._waiting: queue.SimpleQueue[tuple[_In, Future[_Out]]] = queue.SimpleQueue()
-        # Always the same one, since cuDNN and cuBLAS keep their plans and workspaces by thread.
-        self._thread = ThreadPoolExecutor(1, "memetag-batches")
-
-    def __call__(self, inputs: Sequence[_In]) -> list[_Out]:
-        futures: list[Future[_Out]] = [Future() for _ in inputs]
-        for request in zip(inputs, futures, strict=True):
-            self._waiting.put(request)
-        self._thread.submit(self._run_waiting)  # inputs pile up while it is busy
-        return [future.result() for future in futures]
-
-    def _run_waiting(self) -> None:
-        groups = defaultdict(list)
-        for _ in range(self._waiting.qsize()):
-            request = self._waiting.get()
-            groups[self._kind(request[0])].append(request)
-        for group in groups.values():
-            for start in range(0, len(group), self._most):
-                batch = group[start : start + self._most]
-                try:
-                    outputs = self._run([x for x, _ in batch])
-                except Exception as error:  # noqa: BLE001 (raised again in each caller)
-                    for _, future in batch:
-                        future.set_exception(error)
-                else:
-                    for (_, future), output in zip(batch, outputs, strict=True):
-                        future.set_result(output)

@@ -58,23 +58,21 @@ class TorchGraph:
         return values[self._output]
 
 
-def _same_upper(x: Tensor, kernel: list[int], value: float) -> Tensor:
+def _auto_padded(x: Tensor, a: dict[str, Any], value: float) -> Tensor:
     """For a stride of 1: the odd pixel of padding goes after."""
-    pads = [side for k in reversed(kernel) for side in ((k - 1) // 2, k // 2)]
+    if a.get("auto_pad") != b"SAME_UPPER":
+        return x
+    pads = [side for k in reversed(a["kernel_shape"]) for side in ((k - 1) // 2, k // 2)]
     return functional.pad(x, pads, value=value)
 
 
 def _conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, **a: Any) -> Tensor:
-    if a.get("auto_pad") == b"SAME_UPPER":
-        x = _same_upper(x, a["kernel_shape"], 0)
-    padding = a.get("pads", [0, 0])[:2]
+    x, padding = _auto_padded(x, a, 0), a.get("pads", [0, 0])[:2]
     return functional.conv2d(x, weight, bias, a["strides"], padding, a["dilations"], a["group"])
 
 
 def _max_pool(x: Tensor, **a: Any) -> Tensor:
-    if a.get("auto_pad") == b"SAME_UPPER":
-        x = _same_upper(x, a["kernel_shape"], -torch.inf)
-    return functional.max_pool2d(x, a["kernel_shape"], a["strides"])
+    return functional.max_pool2d(_auto_padded(x, a, -torch.inf), a["kernel_shape"], a["strides"])
 
 
 def _batch_norm(x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor, **a: Any) -> Any:
