@@ -36,6 +36,21 @@ def pipeline(cache_dir):
 
 
 @pytest.fixture(scope="session")
+def stored():
+    """What release 0.2.0 wrote."""
+    return Path(__file__).parent / "stored"
+
+
+@pytest.fixture(scope="session")
+def stored_pipeline(stored, cache_dir):
+    """A tiny bundle of format 1, with a gate, MemeTAG and an ONNX text model."""
+    from memetag.models.pipeline import Pipeline
+
+    settings = ModelSettings(registry=stored / "registry", device="cpu", cache_dir=cache_dir)
+    return Pipeline.load(settings)
+
+
+@pytest.fixture(scope="session")
 def stack(cache_dir):
     """One Apache Kafka and one Redis for every test that leaves them running."""
     with local.running(cache_dir) as running:

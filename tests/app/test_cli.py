@@ -24,6 +24,7 @@ def test_help_imports_nothing_heavy():
     assert "MEMETAG_MODEL" in result.stdout
 
 
+@pytest.mark.slow
 def test_scan_judges_every_file_and_fails_if_one_is_bad(tmp_path):
     (tmp_path / "deep").mkdir()
     (tmp_path / "deep" / "loop").symlink_to(tmp_path)
@@ -39,6 +40,7 @@ def test_scan_judges_every_file_and_fails_if_one_is_bad(tmp_path):
     assert result.returncode == 1
 
 
+@pytest.mark.slow
 def test_words_and_names_stay_text_in_csv_and_the_terminal(tmp_path):
     (tmp_path / "\x1b[2J[bold].png").write_bytes(encode(card("=SUM(A1:A9)")))
     result = memetag("scan", tmp_path, "--format", "csv", MEMETAG_REVIEW_THRESHOLD="0")
@@ -53,7 +55,12 @@ def test_words_and_names_stay_text_in_csv_and_the_terminal(tmp_path):
     ("arguments", "variables", "cause"),
     [
         (["scan", "nowhere.jpg"], {}, "nowhere.jpg does not exist"),
-        (["scan", __file__, "--model", "nowhere"], {}, "nowhere is not a bundle"),
+        pytest.param(
+            ["scan", __file__, "--model", "nowhere"],
+            {},
+            "nowhere is not a bundle",
+            marks=pytest.mark.slow,
+        ),
         (["scan", __file__, "--threads", "many"], {}, "--threads"),
         (["scan", __file__], {"MEMETAG_BLOCK_THRESHOLD": "7"}, "MEMETAG_BLOCK_THRESHOLD"),
     ],

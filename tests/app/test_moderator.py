@@ -7,11 +7,7 @@ import pytest
 from pictures import animation, card, encode, scene, write_on
 
 import memetag
-from memetag.models.features import Features
-from memetag.models.job import Job
-from memetag.models.pipeline import Pipeline
-from memetag.models.post import MAX_TEXT_CHARS, Content
-from memetag.models.settings import ModelSettings
+from memetag.models.post import MAX_TEXT_CHARS
 from memetag.samples import draw_meme, samples
 
 MEME = draw_meme("me on monday", "waiting for friday", seed=1)
@@ -20,15 +16,15 @@ FILLER = "The garden opens at nine and the cafe serves tea, cake and soup until 
 
 
 @pytest.fixture(scope="module")
-def moderator():
-    return memetag.Moderator.load()
+def moderator(pipeline):
+    return memetag.Moderator(pipeline)
 
 
 def test_the_samples_take_their_three_paths(moderator):
     meme, _, chart, photo = moderator.moderate(samples().values())
     assert (meme.decision, meme.is_meme) == ("allow", True)
     assert meme.text == "ME ON MONDAY\nWAITING FOR FRIDAY"
-    assert meme.risk == max(meme.scores.harmful, meme.scores.hate_speech)
+    assert meme.risk == max(meme.scores.model_dump().values())
     assert len(meme.tags) == 5
     assert (chart.decision, chart.is_meme, chart.scores.harmful) == ("allow", False, None)
     assert chart.scores.hate_speech is not None
@@ -96,6 +92,7 @@ def test_the_worst_frame_decides(moderator):
     assert (calm.decision, mixed.decision) == ("allow", "review")
 
 
+@pytest.mark.slow
 def test_only_the_operator_makes_the_model_block():
     post = memetag.Post(MEME, overlay_text=HOSTILE)
     assert memetag.Moderator.load(block_threshold=0.5).moderate([post])[0].decision == "block"
@@ -104,13 +101,3 @@ def test_only_the_operator_makes_the_model_block():
 def test_a_bad_setting_is_named():
     with pytest.raises(memetag.MemetagError, match="device"):
         memetag.Moderator.load(device="abacus")
-
-
-def test_stored_features_give_the_same_assessment_with_no_encoding():
-    pipeline, content = Pipeline.load(ModelSettings()), Content(image=MEME)
-    [first] = pipeline.assess([Job(content=content)])
-    stored = Features.from_bytes(first.features.to_bytes())
-    [again] = pipeline.assess([Job(content=content, features=stored)])
-    assert (first.encoded, again.encoded) == (True, False)
-    assert again.assessment == first.assessment
-    assert "detect" in first.seconds.keys() - again.seconds.keys()

@@ -12,26 +12,20 @@ import pytest
 from pictures import CAPTION, LINES, animation, card, encode, scene, write_on
 from PIL import Image, ImageFile
 
-from memetag.models import extraction, pipeline
+from memetag.models import extraction
 from memetag.models.budget import Budget, Heavy
 from memetag.models.errors import BadPost
 from memetag.models.images import decoding
 from memetag.models.images.decoding import pictures
-from memetag.models.job import Job, Stopwatch
+from memetag.models.job import Job
 from memetag.models.ocr.reader import Ocr
 from memetag.models.post import Content
-from memetag.models.settings import ModelSettings
 
 LONG_TEXT = " ".join(f"word{n}" for n in range(2000))
 
 
-@pytest.fixture(scope="module")
-def models():
-    return pipeline.Pipeline.load(ModelSettings(device="cpu"))
-
-
-def assess(models, image, text=None, lane="any"):
-    return models.assess([Job(content=Content(image=image, overlay_text=text), lane=lane)])[0]
+def assess(pipeline, image, text=None, lane="any"):
+    return pipeline.assess([Job(content=Content(image=image, overlay_text=text), lane=lane)])[0]
 
 
 def chunk(kind, body=b""):
@@ -48,7 +42,7 @@ def jpeg_claiming(side, more_scans):
     return bytes(data[:-2] + data[data.rfind(b"\xff\xda") : -2] * more_scans + data[-2:])
 
 
-def test_a_page_under_a_counter_is_searched_read_and_encoded_once(ocr, encoder):
+def test_a_page_under_a_counter_is_searched_read_and_encoded_once(runtime, ocr, clip):
     work = Counter()
 
     def counted(name, network):
@@ -62,17 +56,19 @@ def test_a_page_under_a_counter_is_searched_read_and_encoded_once(ocr, encoder):
         name: counted(name, getattr(ocr._networks, name)) for name in ("detector", "recogniser")
     }
     ocr = Ocr(replace(ocr._networks, **networks))
-    encoder = replace(encoder, _text=counted("text", encoder._text))
+    encoder = replace(clip.text, network=counted("text", clip.text.network))
     page = "\n".join(f"{LINES[n % 2]} {n}" for n in range(44))
     still = card(page, (420, 1300), font=18, at=(210, 680))
     frames = [write_on(still.copy(), f"tick {n}", (210, 20), 24) for n in range(2, 6)]
 
-    first = extraction.extract(
-        Content(image=animation(frames[:1], "GIF")), ocr, encoder, Stopwatch()
-    )
+    def features(frames):
+        post = extraction.Extraction(Content(image=animation(frames, "GIF")), runtime)
+        return post.encoded(post.read(ocr, ()), range(len(frames)), [encoder])
+
+    first = features(frames[:1])
     once = work.copy()
     work.clear()
-    found = extraction.extract(Content(image=animation(frames, "GIF")), ocr, encoder, Stopwatch())
+    found = features(frames)
     assert [f.text for f in found.frames] == [
         first.text.replace("tick 2", f"tick {n}") for n in range(2, 6)
     ]
@@ -80,32 +76,31 @@ def test_a_page_under_a_counter_is_searched_read_and_encoded_once(ocr, encoder):
 
 
 @pytest.mark.parametrize("y", [40, 150, 196, 215, 400])
-def test_words_that_appear_beside_unchanged_lines_are_read_and_none_twice(models, y):
+def test_words_that_appear_beside_unchanged_lines_are_read_and_none_twice(pipeline, y):
     still = write_on(scene((640, 440)), CAPTION, (160, 200), 24)
     later = write_on(still.copy(), "a late remark", (490, y), 24)
-    _, frame = assess(models, animation([still, later], "PNG")).features.frames
+    _, frame = assess(pipeline, animation([still, later], "PNG")).features.frames
     assert sorted(frame.text.split()) == sorted(f"{CAPTION} a late remark".split())
 
 
-def test_text_past_the_encoders_budget_is_named(models, monkeypatch):
-    monkeypatch.setattr(extraction, "Budget", partial(Budget, seconds=0.2))
-    frames = animation([scene((64, 64), n) for n in range(9)], "GIF")
-    outcome = assess(models, frames, LONG_TEXT[:3000])
-    assert outcome.assessment.unexamined == ("frames", "text")
-    assert outcome.assessment.text == LONG_TEXT[:3000].strip()
+def test_text_past_the_encoders_budget_is_named(pipeline, monkeypatch):
+    monkeypatch.setattr(extraction, "TEXT_SECONDS", 0.2)
+    assessment = assess(pipeline, encode(card()), LONG_TEXT[:3000]).assessment
+    assert (assessment.text, assessment.unexamined) == (LONG_TEXT[:3000].strip(), ("text",))
 
 
-def test_text_past_the_text_models_budget_is_named(models, monkeypatch):
-    monkeypatch.setattr(pipeline, "TEXT_MODEL_SECONDS", 0.02)
-    assessment = assess(models, encode(card()), LONG_TEXT[:600]).assessment
+def test_text_past_a_detectors_budget_is_named(stored_pipeline, monkeypatch):
+    assert not assess(stored_pipeline, encode(card()), LONG_TEXT[:600]).assessment.unexamined
+    monkeypatch.setattr("memetag.models.pipeline.DETECTOR_SECONDS", 0.02)
+    assessment = assess(stored_pipeline, encode(card()), LONG_TEXT[:600]).assessment
     assert assessment.unexamined == ("text",)
     assert "hate_speech" in assessment.scores
 
 
-def test_the_end_of_a_strip_past_the_budget_is_named(models, monkeypatch):
+def test_the_end_of_a_strip_past_the_budget_is_named(pipeline, monkeypatch):
     monkeypatch.setattr(extraction, "Budget", partial(Budget, seconds=0.5))
     strip = write_on(write_on(scene((400, 6000)), "near", (200, 99), 30), "far", (200, 5900), 30)
-    assessment = assess(models, encode(strip, "JPEG")).assessment
+    assessment = assess(pipeline, encode(strip, "JPEG")).assessment
     assert (assessment.text, assessment.unexamined) == ("near", ("area",))
 
 
@@ -116,10 +111,10 @@ def test_repeated_frames_count_towards_the_budget():
     assert budget.unexamined == {"frames"}
 
 
-def test_only_heavy_posts_leave_the_light_lane(models):
-    assert assess(models, encode(card()), lane="light").assessment.text == CAPTION
-    assert isinstance(assess(models, encode(card()), LONG_TEXT, lane="light"), Heavy)
-    assert assess(models, encode(card()), lane="heavy").assessment.text == CAPTION
+def test_only_heavy_posts_leave_the_light_lane(pipeline):
+    assert assess(pipeline, encode(card()), lane="light").assessment.text == CAPTION
+    assert isinstance(assess(pipeline, encode(card()), LONG_TEXT, lane="light"), Heavy)
+    assert assess(pipeline, encode(card()), lane="heavy").assessment.text == CAPTION
 
 
 @pytest.mark.parametrize(
@@ -142,6 +137,7 @@ def test_the_header_tells_the_cost(data, code, monkeypatch):
     assert caught.value.code == code
 
 
+@pytest.mark.slow
 def test_a_file_of_a_million_chunks_is_refused():
     data = encode(card())
     with pytest.raises(BadPost, match="too many chunks"):

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from memetag.models.features import Embedding, Features, Frame
+from memetag.models.features import Features, Frame
 
 
 def vectors(*shape):
-    return np.random.default_rng(len(shape)).normal(size=shape).astype(np.float16)
+    return np.random.default_rng(shape).normal(size=shape).astype(np.float16)
 
 
 FEATURES = Features(
@@ -13,10 +13,7 @@ FEATURES = Features(
         Frame(
             index=3,
             text="two\nlines é",
-            embeddings={
-                "a": Embedding(image=vectors(512), text=vectors(2, 512)),
-                "b": Embedding(image=vectors(8), text=vectors(1, 8)),
-            },
+            vectors={"a": vectors(1, 512), "b": vectors(2, 512), "c": vectors(1, 8)},
         ),
     ),
     unexamined=("lines",),
@@ -27,10 +24,8 @@ def test_round_trip_is_exact_and_compact():
     data = FEATURES.to_bytes()
     again = Features.from_bytes(data)
     assert (again.text, again.unexamined, again.frames[0].index) == (FEATURES.text, ("lines",), 3)
-    for name, embedding in FEATURES.frames[0].embeddings.items():
-        assert np.array_equal(again.frames[0].embeddings[name].image, embedding.image)
-        assert np.array_equal(again.frames[0].embeddings[name].text, embedding.text)
-    assert len(data) < 2 * (3 * 512 + 2 * 8) + 120
+    np.testing.assert_equal(again.frames[0].vectors, FEATURES.frames[0].vectors)
+    assert len(data) < 2 * (3 * 512 + 8) + 120
 
 
 def test_no_text_is_a_value_too():

@@ -4,10 +4,12 @@ from memetag.models.errors import SetupError
 from memetag.models.policy import Policy
 from memetag.models.settings import PolicySettings
 
+THRESHOLDS = {"harmful": 0.4, "hate_speech": 0.3}
+
 
 def policy(tmp_path, text, **flags):
     (tmp_path / "policy.toml").write_text(text, encoding="utf-8")
-    return Policy.of(PolicySettings(policy=tmp_path / "policy.toml", **flags), 0.4)
+    return Policy.of(PolicySettings(policy=tmp_path / "policy.toml", **flags), THRESHOLDS)
 
 
 def test_the_file_comes_before_the_flags_and_they_before_the_bundle(tmp_path):
@@ -23,12 +25,12 @@ def test_the_file_comes_before_the_flags_and_they_before_the_bundle(tmp_path):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("[harmfull]\nreview = 0.5", r"'harmfull'.*\[harmful\] and \[hate_speech\]"),
+        ("[harmfull]\nreview = 0.5", r"'harmfull'.*\[harmful\], \[hate_speech\]"),
         ("review = 0.5", "'review' is not a score"),
-        ("[harmful]\nblok = 0.5", "not 'blok'"),
-        ("[harmful]\nblock = 90", "is 90: write a bare number from 0 to 1"),
-        ("[harmful]\nblock = false", "is False"),
-        ("[harmful]\nblock = nan", "is nan"),
+        ("[harmful]\nblok = 0.5", r"harmful\.blok: Extra"),
+        ("[harmful]\nblock = 90", r"harmful\.block: .* less than or equal to 1"),
+        ("[harmful]\nblock = false", r"harmful\.block: .* valid number"),
+        ("[harmful]\nblock = nan", r"harmful\.block"),
         ("[harmful]\nblock = 0,9", "not TOML.*line 2"),
         ("[harmful]\nreview = 0.9\nblock = 0.5", "blocks below its review"),
         ("[harmful]\nblock = 0.9\nBlock = 0.5", "set twice"),

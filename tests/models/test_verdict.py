@@ -8,10 +8,12 @@ from memetag.models.bank.entry import Match
 from memetag.models.errors import BadPost
 from memetag.models.policy import Policy
 from memetag.models.post import Content, Envelope, Source
+from memetag.models.settings import PolicySettings
 from memetag.models.verdict import Judge
 
 POLICY = Policy(review={"harmful": 0.5, "hate_speech": 0.5}, block={"hate_speech": 0.9})
 JUDGE = Judge(model="test", policy=POLICY)
+CONTENT = Content(image=b"image", overlay_text="secret caption")
 
 
 def meme(**scores):
@@ -25,6 +27,8 @@ def meme(**scores):
         (Assessment(unexamined=("frames",)), ("review", ["unexamined"])),
         (Assessment(text="words", is_meme=False), ("allow", ["not_meme"])),
         (meme(harmful=0.49), ("allow", [])),
+        (meme(harmful=0.1, unknown=0.99), ("review", ["unknown"])),
+        (meme(harmful=0.1, unknown=0.01), ("allow", [])),
         (meme(harmful=0.5), ("review", ["harmful"])),
         (meme(harmful=1.0, hate_speech=0.6), ("review", ["harmful", "hate_speech"])),
         (meme(harmful=0.6, hate_speech=0.9), ("block", ["hate_speech"])),
@@ -32,6 +36,15 @@ def meme(**scores):
 )
 def test_decisions(assessment, expected):
     assert POLICY.decide(assessment) == expected
+
+
+def test_a_score_that_only_the_bundle_knows_is_judged_like_any_other():
+    policy = Policy.of(PolicySettings(), {"harmful": 0.5, "spam": 0.8})
+    judge = Judge(model="test", policy=policy)
+    verdict = judge.verdict(Envelope(id="a"), CONTENT, meme(harmful=0.1, spam=0.99))
+    assert (verdict.decision, verdict.reasons) == ("review", ["spam"])
+    assert json.loads(verdict.model_dump_json())["scores"]["spam"] == 0.99
+    assert verdict.risk > policy.risk(meme(harmful=0.1))
 
 
 def match(decision):
@@ -54,18 +67,18 @@ def match(decision):
     ],
 )
 def test_the_bank_and_the_hold_on_blocks(result, ruling, held, expected):
-    found = ruling and match(ruling)
-    verdict = JUDGE.verdict(Envelope(id="a"), "sha", result, match=found, hold_blocks=held)
+    found, holds = ruling and match(ruling), lambda model_blocks: model_blocks and held
+    verdict = JUDGE.verdict(Envelope(id="a"), CONTENT, result, match=found, holds=holds)
     assert (verdict.decision, verdict.reasons) == expected
     assert (verdict.match, verdict.error, verdict.unexamined) == (found, None, [])
-    assert (verdict.risk == 1) == (ruling == "block")
+    assert verdict.risk == (1 if ruling == "block" else POLICY.risk(result))
 
 
 def test_with_text_off_no_field_has_the_words():
     found = Assessment(text="secret words", tags=("secret",), is_meme=True)
     for with_text in (True, False):
         judge = Judge(model="test", policy=POLICY, with_text=with_text)
-        verdict = judge.verdict(Envelope(id="a"), "sha", found)
+        verdict = judge.verdict(Envelope(id="a"), CONTENT, found)
         assert ("secret" in verdict.model_dump_json(), verdict.decision) == (with_text, "allow")
 
 
@@ -81,7 +94,7 @@ def test_what_was_not_computed_is_null():
 def test_verdict_id_repeats_only_for_the_same_record_and_decision():
     def verdict_id(offset, score):
         envelope = Envelope(id="a", source=Source(topic="t", partition=0, offset=offset))
-        return JUDGE.verdict(envelope, "sha", meme(harmful=score)).verdict_id
+        return JUDGE.verdict(envelope, CONTENT, meme(harmful=score)).verdict_id
 
     assert verdict_id(1, 0.1) == verdict_id(1, 0.2)
     assert len({verdict_id(1, 0.1), verdict_id(2, 0.1), verdict_id(1, 0.7)}) == 3

@@ -10,7 +10,7 @@ from memetag.models.bank.feedback import Feedback
 from memetag.models.bank.lists import read_pdq_list
 from memetag.models.errors import BadPost, DataError
 from memetag.models.policy import Policy
-from memetag.models.post import Envelope
+from memetag.models.post import Content, Envelope
 from memetag.models.verdict import Judge
 
 NOON = datetime(2027, 1, 2, 12, tzinfo=UTC)
@@ -35,7 +35,7 @@ def test_an_image_or_its_hash_names_the_same_entry():
 
 def test_a_verdict_with_its_decision_changed_is_feedback():
     judge = Judge(model="m", policy=Policy(review={}, block={}))
-    verdict = judge.verdict(Envelope(id="a"), SHA256, SEEN).model_dump(mode="json")
+    verdict = judge.verdict(Envelope(id="a"), Content(image=b"image"), SEEN).model_dump(mode="json")
     sent_back = parse(**verdict | {"decision": "block", "labels": {"target": "a guess"}})
     assert sent_back.entry(NOON) == parse().entry(NOON).completed(SEEN.pdq, SEEN.text)
 

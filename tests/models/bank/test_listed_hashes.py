@@ -15,11 +15,8 @@ from sklearn.datasets import load_sample_images
 from memetag.models.assessment import Assessment
 from memetag.models.bank.bank import Bank
 from memetag.models.bank.entry import Entry
-from memetag.models.extraction import extract
 from memetag.models.features import Features
 from memetag.models.images.pdq import pdq_of
-from memetag.models.job import Stopwatch
-from memetag.models.post import Content
 
 PHOTO = Image.fromarray(load_sample_images().images[0])
 
@@ -77,10 +74,10 @@ METAS = {
 
 
 @pytest.fixture
-def seen(ocr, encoder):
+def seen(read):
     def assess(file):
         # With words given, no OCR runs.
-        features = extract(Content(image=file, overlay_text="words"), ocr, encoder, Stopwatch())
+        features = read(file, "words")
         cached = Assessment(pdq=Features.from_bytes(features.to_bytes()).pdq).model_dump_json()
         return Assessment.model_validate_json(cached)
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from memetag.models.bundles.bundle import DEFAULT, GATE, MANIFEST, MEMETAG, Bundle
-from memetag.models.bundles.manifest import Manifest
+from memetag.models.bundles.bundle import MANIFEST, Bundle
+from memetag.models.bundles.manifest import DetectorSpec, Score
 from memetag.models.bundles.registry import Registry, chosen_bundle
 from memetag.models.errors import BundleError, SetupError
 from memetag.models.settings import ModelSettings
@@ -20,12 +20,12 @@ def registry(tmp_path):
 
 @pytest.fixture
 def made(tmp_path):
-    shipped = Manifest.model_validate_json((DEFAULT / MANIFEST).read_bytes())
+    scores = {"spam": Score(threshold=0.5)}
+    spec = DetectorSpec(name="spam", kind="any", needs="words", scores=scores, files=["weights"])
 
     def make(name):
-        manifest = shipped.model_copy(update={"name": name, "hate_speech": None})
         folder = tmp_path / Path(name).name
-        Bundle.of(manifest, {GATE: b"gate", MEMETAG: name.encode()}).save(folder, "card")
+        Bundle.of(name, [spec], {"weights": name.encode()}).save(folder, "card")
         return folder
 
     return make
@@ -52,7 +52,7 @@ def test_rollbacks_undo_promotions_back_to_the_default(registry, made):
     assert changes == ["promote", "shadow", "promote", "rollback", "rollback"]
 
 
-@pytest.mark.parametrize("file", [MEMETAG, MANIFEST])
+@pytest.mark.parametrize("file", ["weights", MANIFEST])
 def test_a_changed_bundle_is_refused_until_it_is_added_again(registry, made, file):
     old = promoted(registry, made("old"))
     new = promoted(registry, made("new"))
@@ -120,9 +120,8 @@ def test_a_name_cannot_leave_the_registry(registry, made):
 
 
 def test_what_a_workers_parent_and_forget_import_needs_no_torch():
-    modules = "bank, bank_lists, feedback, registry, verdict"
-    script = (
-        f"import sys, memetag.trainer.data.database; from memetag.models import {modules}; "
-        "sys.exit('torch' in sys.modules)"
-    )
+    modules = ["bank.bank", "bank.lists", "bank.feedback", "bundles.registry", "job", "verdict"]
+    imports = ", ".join(f"memetag.models.{module}" for module in modules)
+    imports += ", memetag.trainer.data.database"
+    script = f"import sys, {imports}; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-P", "-c", script], check=True)

@@ -5,7 +5,8 @@ import pytest
 import torch
 from pictures import card
 
-from memetag.models.encoders.clip import Encoder, as_pretrained
+from memetag.models.budget import Budget
+from memetag.models.encoders.clip import Clip, as_pretrained
 from memetag.models.encoders.tokens import Windows
 from memetag.models.encoders.towers import load_tokenizer
 from memetag.models.errors import SetupError
@@ -40,20 +41,20 @@ def test_a_text_cannot_end_itself_early(windows):
     assert ids.argmax() == len(ids) - 1
 
 
-def test_vectors_are_open_clips(encoder):
-    clip, _, preprocess = open_clip.create_model_and_transforms(ARCHITECTURE, pretrained="openai")
+def test_vectors_are_open_clips(clip):
+    stock, _, preprocess = open_clip.create_model_and_transforms(ARCHITECTURE, pretrained="openai")
     image, text = card(size=(448, 448)), "a photo of a sleeping cat"
     with torch.no_grad():
-        picture = clip.eval().encode_image(preprocess(image)[None], normalize=True)[0]
-        words = clip.encode_text(open_clip.get_tokenizer(ARCHITECTURE)(text), normalize=True)[0]
-    assert encoder.image(np.asarray(image)) @ picture.numpy() > 0.97
-    assert encoder.text(text)[0] @ words.numpy() > 0.99
+        picture = stock.eval().encode_image(preprocess(image)[None], normalize=True)[0]
+        words = stock.encode_text(open_clip.get_tokenizer(ARCHITECTURE)(text), normalize=True)[0]
+    assert clip.picture(np.asarray(image), Budget())[0] @ picture.numpy() > 0.97
+    assert clip.text([text], Budget())[0][0] @ words.numpy() > 0.99
 
 
 @pytest.mark.parametrize("name", ["ViT-B-32", "ViT-B-32/nobody", "ViT-Z-1/openai"])
 def test_an_unknown_encoder_is_named(runtime, name):
     with pytest.raises(SetupError, match="ViT-"):
-        Encoder.load(name, runtime)
+        Clip.load(name, runtime)
 
 
 def test_every_tag_that_needs_quick_gelu_gets_it():
@@ -81,6 +82,7 @@ class Outliers(torch.nn.Module):
         return torch.nn.functional.normalize(self.down(self.up(x).relu() * self.scale)[:, 1])
 
 
+@pytest.mark.slow  # torch takes seconds to export a network
 @pytest.mark.parametrize(("size", "in_eight_bits"), [(1, 2), (1000, 1)])
 def test_only_layers_that_bear_it_go_into_eight_bits(tmp_path, size, in_eight_bits):
     torch.manual_seed(0)

@@ -9,11 +9,8 @@ from pictures import CAPTION, encode, scene, write_on
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
-from memetag.models.extraction import extract
 from memetag.models.features import Features
 from memetag.models.images.pdq import pdq_of
-from memetag.models.job import Stopwatch
-from memetag.models.post import Content
 
 PHOTOS = [
     (0, (640, 427), 1, "bf18cef3407e8678e6833b1937d14066988e5cd2046eac5f783103f157abf50e", 100),
@@ -66,8 +63,8 @@ def test_a_plain_picture_has_no_quality():
         (CAPTION, "667687f68b818b86667e667ed991999199b17cc97c097c19741166c167c18376", 68),
     ],
 )
-def test_a_post_is_hashed_whole_and_the_hash_is_stored(ocr, encoder, text, hash, quality):
+def test_a_post_is_hashed_whole_and_the_hash_is_stored(read, text, hash, quality):
     image = Image.new("RGB", (3000, 2200), "white")
     image.paste(write_on(scene((1500, 1000)), text, (750, 500), 90), (300, 200))
-    features = extract(Content(image=encode(image, "JPEG")), ocr, encoder, Stopwatch())
+    features = read(encode(image, "JPEG"))
     assert distance(Features.from_bytes(features.to_bytes()).pdq, hash, quality) <= 10

@@ -9,13 +9,6 @@ from PIL import Image, ImageOps
 
 from memetag.models import extraction
 from memetag.models.budget import Budget
-from memetag.models.job import Stopwatch
-from memetag.models.post import Content
-
-
-@pytest.fixture
-def read(ocr, encoder):
-    return lambda data: extraction.extract(Content(image=data), ocr, encoder, Stopwatch())
 
 
 def exif_rotated():
@@ -108,14 +101,14 @@ def test_a_very_long_line_is_read_in_pieces(read):
     assert read(encode(card(words, (3600, 200), font=28))).text == words
 
 
-def test_no_text_means_no_frames(read):
-    assert read(encode(scene((640, 400)))).frames == ()
-    assert read(encode(Image.new("RGB", (1, 1)))).frames == ()
+def test_a_picture_with_no_text_has_no_words(read):
+    assert read(encode(scene((640, 400)))).with_words == []
+    assert read(encode(Image.new("RGB", (1, 1)))).with_words == []
 
 
 def test_a_repeated_frame_is_judged_once(read):
     frames = [card(), scene((640, 400)), card()]
-    assert len(read(animation(frames, "PNG")).frames) == 1
+    assert len(read(animation(frames, "PNG")).with_words) == 1
 
 
 def test_frames_that_differ_by_one_letter_are_both_judged(read):

@@ -1,7 +1,8 @@
 import os
-from dataclasses import replace
 
 import pytest
+
+from memetag.models.runtime.device import Runtime
 
 
 def lose(file):
@@ -18,8 +19,8 @@ def flip_a_bit(file):
 
 @pytest.mark.parametrize("name", ["weights", "contents.txt"])
 @pytest.mark.parametrize("damage", [lose, flip_a_bit])
-def test_a_conversion_is_built_once_and_again_if_it_is_damaged(runtime, tmp_path, damage, name):
-    runtime, builds = replace(runtime, cache_dir=tmp_path), []
+def test_a_conversion_is_built_once_and_again_if_it_is_damaged(tmp_path, damage, name):
+    runtime, builds = Runtime(device="cpu", threads=1, cache_dir=tmp_path, batched=False), []
     weights = b"123" * 1_000_000
 
     def build(folder):

@@ -14,13 +14,14 @@ from PIL import Image
 from safetensors.torch import save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from memetag.models.encoders.clip import Encoder
+from memetag.models.budget import Budget
+from memetag.models.encoders.clip import Clip
 from memetag.models.images.decoding import pictures
 from memetag.models.images.large_jpegs import decoder_on
 from memetag.models.job import Stopwatch
-from memetag.models.ocr.last_frame import LastFrame
+from memetag.models.ocr.lines import LastFrame
 from memetag.models.ocr.networks import OcrNetworks
-from memetag.models.ocr.reader import Budget, Ocr
+from memetag.models.ocr.reader import Ocr
 from memetag.models.runtime.gpu.batched import BatchedNetwork
 from memetag.models.runtime.gpu.onnx_in_torch import TorchGraph
 
@@ -46,22 +47,23 @@ def test_an_encoder_gives_open_clips_vectors_again_and_again(batched, tmp_path):
     torch.manual_seed(0)
     clip = open_clip.create_model("ViT-S-32-alt").eval().requires_grad_(False)
     save_file(clip.state_dict(), tmp_path / "clip.safetensors")
-    encoder = Encoder.load(f"ViT-S-32-alt/{tmp_path / 'clip.safetensors'}", batched)
+    encoder = Clip.load(f"ViT-S-32-alt/{tmp_path / 'clip.safetensors'}", batched)
     preprocess = open_clip.image_transform(224, is_train=False)
     for seed in range(5):
         image, text = scene((224, 224), seed), f"picture number {seed}"
         picture = clip.encode_image(preprocess(image)[None], normalize=True)[0]
         words = clip.encode_text(open_clip.get_tokenizer("ViT-S-32-alt")(text), normalize=True)[0]
-        assert np.abs(encoder.image(np.asarray(image)) - picture.numpy()).max() < 0.005
-        assert np.abs(encoder.text(text)[0] - words.numpy()).max() < 0.005
+        assert np.abs(encoder.picture(np.asarray(image), Budget()) - picture.numpy()).max() < 0.005
+        assert np.abs(encoder.text([text], Budget())[0] - words.numpy()).max() < 0.005
 
 
-def test_the_default_encoder_agrees_in_torch(runtime, encoder):
-    exact = Encoder.load("ViT-B-32-quickgelu/openai", replace(runtime, batched=True))
-    picture = np.asarray(card())
-    assert exact.image(picture) @ encoder.image(picture) > 0.97
-    assert (exact.text(CAPTION * 12) * encoder.text(CAPTION * 12)).sum(axis=1).min() > 0.99
-    assert exact.fingerprint != encoder.fingerprint
+def test_the_default_encoder_agrees_in_torch(runtime, clip):
+    exact = Clip.load(clip.name, replace(runtime, batched=True))
+    [ours], [theirs] = (each.picture(np.asarray(card()), Budget()) for each in (clip, exact))
+    assert ours @ theirs > 0.97
+    [ours], [theirs] = (each.text([CAPTION * 12], Budget()) for each in (clip, exact))
+    assert (ours * theirs).sum(axis=1).min() > 0.99
+    assert len({e.fingerprint for each in (clip, exact) for e in (each.picture, each.text)}) == 4
 
 
 def test_waiting_inputs_of_one_shape_run_together():
@@ -79,7 +81,7 @@ def test_waiting_inputs_of_one_shape_run_together():
         calls = [pool.submit(network, inputs[:1])]
         started.wait()
         calls += [pool.submit(network, [x]) for x in inputs[1:]]
-        while network._gatherer._waiting.qsize() < 3:
+        while network._waiting.qsize() < 3:
             pass
         release.set()
     assert [call.result()[0].tolist() for call in calls] == [(2 * x).tolist() for x in inputs]
