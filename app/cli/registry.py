@@ -7,7 +7,7 @@ import typer
 
 from memetag.cli.options import with_settings
 from memetag.cli.output import print_table, printable, progress, stderr
-from memetag.cli.training import Images, Split, print_comparison
+from memetag.cli.training import Images, Split, print_comparisons
 from memetag.models.bundles.registry import Registry
 from memetag.models.errors import BundleError, SetupError
 from memetag.models.post import utc_milliseconds
@@ -108,8 +108,7 @@ def promote(
     examples = read_split(data, split, images or []) if data else []
     both = ModelSettings(**dict(policy), **dict(runtime))
     name, comparisons = promotion.promote(registry, source, examples, both, progress, force=force)
-    for comparison in comparisons:
-        print_comparison(comparison)
+    print_comparisons(comparisons)
     objections = ", and ".join(o for c in comparisons for o in c.objections)
     if objections and not force:
         stderr.print(printable(f"Refused: {name} {objections}. --force overrules this."))

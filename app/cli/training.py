@@ -15,10 +15,7 @@ if TYPE_CHECKING:
     from memetag.trainer.evaluate.promotion import Comparison
 
 Data = Annotated[
-    list[Path],
-    typer.Argument(
-        metavar="DATA...", help="Data sets' folders, CSV or JSON Lines files, or feedback."
-    ),
+    list[Path], typer.Argument(metavar="DATA...", help="Folders, CSV or JSON Lines, or feedback.")
 ]
 Images = Annotated[
     list[Path] | None,
@@ -28,8 +25,10 @@ Split = Annotated[
     Literal["train", "val", "test", "all"],
     typer.Option(help="Rows that have no split are always measured."),
 ]
+_DIFFERENCES_SHOWN = 10
 _METRICS = ("auroc", "accuracy", "macro_f1", "recall", "false_positive_rate")
 _TITLES = ("AUROC", "ACCURACY", "MACRO-F1", "RECALL", "FALSE POS")
+_AT_PREVALENCE = ("PER 10,000", "PRECISION (95%)")
 
 
 def _share(text: str) -> float:
@@ -85,6 +84,9 @@ def evaluate(
             help="Of your posts that are harmful, such as 1%. By default, the data's.",
         ),
     ] = None,
+    against: Annotated[
+        Path | None, typer.Option(metavar="BUNDLE", help="The current bundle, to show beside it.")
+    ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Where to write eval.json and report.html.")
     ] = None,
@@ -92,40 +94,46 @@ def evaluate(
     """Measure a bundle on labelled data."""
     from memetag.models.pipeline import Pipeline
     from memetag.trainer.data.datasets import read_split
-    from memetag.trainer.evaluate import evaluation, report
+    from memetag.trainer.evaluate import evaluation, promotion, report
 
     examples = read_split(data, split, images or [])
-    pipeline = Pipeline.load(settings)
-    rows = evaluation.judge_examples(examples, pipeline, progress)
-    result = evaluation.evaluate(rows, pipeline.judge, split, prevalence)
-    for title, section in result.sections().items():
-        table: list[list[object]] = [[title.upper(), "ROWS", *_TITLES]]
-        for source, measures in section.items():
-            found = map(measures.metrics.get, _METRICS)
-            table.append([source, measures.rows, *(f"{e.value:.3f}" if e else "-" for e in found)])
+    pipelines = [Pipeline.load(settings)]
+    if against:
+        pipelines.append(Pipeline.load(settings.model_copy(update={"model": against})))
+    judged = [evaluation.judge_examples(examples, pipeline, progress) for pipeline in pipelines]
+    results = [evaluation.evaluate(rows, split, prevalence) for rows in judged]
+    for title, rows in evaluation.tables(results).items():
+        table: list[list[object]] = [[title.upper(), "ROWS", *_TITLES, "BUNDLE"]]
+        for source, model, measures in rows:
+            cells = (f"{e.value:.3f}" if e else "-" for e in map(measures.metrics.get, _METRICS))
+            table.append([source, measures.rows, *cells, model])
         print_table(table)
         print()
-    if result.policy:
-        _print_policy(result.policy)
+    comparisons = promotion.compare(judged[1], judged[0]) if against else []
+    print_comparisons(comparisons)
+    if results[0].policy:
+        _print_policy(results[0].policy)
     elif prevalence or settings.policy:
         stderr.print("The policy is not measured: that needs harmful and harmless rows.")
     if out:
-        report.write(out, result, rows, pipeline)
+        report.write(out, results, comparisons, judged[0], pipelines[0])
         print(printable(f"The report is {out / 'report.html'}"))
 
 
-def print_comparison(comparison: "Comparison") -> None:
-    header = (comparison.rows.upper(), "ROWS", "CURRENT", "CANDIDATE", "CHANGE (95%)")
-    print_table([header, *((c.measure, c.rows, *c.figures()) for c in comparison.changes)])
-    if measures := ", ".join(comparison.unsettled):
-        print(f"Too few {comparison.rows} to tell whether the candidate is worse in: {measures}.")
-    print()
+def print_comparisons(comparisons: list["Comparison"]) -> None:
+    for c in comparisons:
+        header = (c.rows.upper(), "ROWS", "CURRENT", "CANDIDATE", "CHANGE (95%)")
+        print_table([header, *((each.measure, each.rows, *each.figures()) for each in c.changes)])
+        if measures := ", ".join(c.unsettled):
+            print(f"Too few {c.rows} to tell whether the candidate is worse in: {measures}.")
+        if shown := [list(row.values()) for row in c.differences[:_DIFFERENCES_SHOWN]]:
+            print(f"\n{c.rows.capitalize()} with another decision: {len(c.differences)}")
+            print_table([["ROW", "LABEL", "CURRENT", "CANDIDATE"], *shown])
+        print()
 
 
 def _print_policy(policy: "Impact") -> None:
-    table: list[list[object]] = [
-        ["POLICY", "HARMFUL", "HARMLESS", *_TITLES[-2:], "PER 10,000", "PRECISION (95%)"]
-    ]
+    table: list[list[object]] = [["POLICY", "HARMFUL", "HARMLESS", *_TITLES[-2:], *_AT_PREVALENCE]]
     for name, action in policy.actions.items():
         p = action.precision
         rates = (f"{rate:.3f}" for rate in (action.recall, action.false_positive_rate))

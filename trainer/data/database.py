@@ -32,8 +32,7 @@ class FeatureStore:
 
     def execute(self, statement: str, *values: str | bytes) -> tuple[Any, ...] | None:
         with self.connect() as connection:
-            row: tuple[Any, ...] | None = connection.execute(statement, values).fetchone()
-            return row
+            return next(connection.execute(statement, values), None)
 
     def connect(self) -> "closing[sqlite3.Connection]":
         return closing(sqlite3.connect(self.file, timeout=60, isolation_level=None))

@@ -6,21 +6,22 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from memetag.models.errors import DataError
 from memetag.models.images.files import find_images
 from memetag.models.tables import is_workbook, suffix
 from memetag.trainer.data.examples import (
-    CATEGORIES,
     HARM_WORDS,
     MEME_WORDS,
     Example,
     Split,
+    labels_in,
+    leave_out,
     slug,
     split_in,
     split_named,
-    vote_in,
     yes_or_no,
 )
 from memetag.trainer.data.feedback import is_feedback, with_feedback
@@ -37,7 +38,6 @@ _PRIDEMM = {
     "stance": ["neutral", "support", "oppose"],
     "humour": ["no", "yes"],
 }
-_PROBLEMS_SHOWN = 20
 
 
 def read_datasets(paths: Sequence[Path], images: Sequence[Path] = ()) -> list[Example]:
@@ -59,21 +59,16 @@ def read_datasets(paths: Sequence[Path], images: Sequence[Path] = ()) -> list[Ex
             found = list(_class_folders(path, path.resolve().name, None))
         usable = [example for example in found if isinstance(example, Example)]
         problems = [str(problem) for problem in found if isinstance(problem, DataError)]
-        if len(problems) > len(usable):
-            raise DataError(f"Most rows of {path} cannot be used, such as {problems[0]}.")
+        leave_out(problems, of=(path, len(found)))
         if not usable:
             raise DataError(
                 f"{path} has no labelled rows: give a CSV or JSON Lines file, a folder of them, "
                 "or a folder with `harmful` and `harmless` folders of images."
             )
-        warn_left_out(problems)
         examples += usable
     # Hateful Memes lists some images in both of its dev files.
     examples = list({repr((replace(e, where=""), e.text)): e for e in examples}.values())
-    if feedback:
-        examples, problems = with_feedback(examples, feedback, images)
-        warn_left_out(problems)
-    return examples
+    return with_feedback(examples, feedback, images) if feedback else examples
 
 
 def read_split(paths: Sequence[Path], split: str, images: Sequence[Path]) -> list[Example]:
@@ -82,13 +77,6 @@ def read_split(paths: Sequence[Path], split: str, images: Sequence[Path]) -> lis
     if not examples:
         raise DataError(f"The data has no {split} rows: set --split.")
     return examples
-
-
-def warn_left_out(problems: Sequence[str]) -> None:
-    for problem in problems[:_PROBLEMS_SHOWN]:
-        log.warning("Left out %s.", problem)
-    if len(problems) > _PROBLEMS_SHOWN:
-        log.warning("Left out %d more rows.", len(problems) - _PROBLEMS_SHOWN)
 
 
 def _tables(path: Path) -> list[Path]:
@@ -113,15 +101,9 @@ def _class_folders(root: Path, source: str, split: Split | None) -> Iterator[Exa
     for folder in filter(Path.is_dir, _entries(root)):
         name = slug(folder.name)
         if name in HARM_WORDS or name in MEME_WORDS:
+            labelled = partial(Example, harmful=HARM_WORDS.get(name), meme=MEME_WORDS.get(name))
             for image in find_images([folder]):
-                yield Example(
-                    source=source,
-                    where=str(image),
-                    split=split,
-                    image=image,
-                    harmful=HARM_WORDS.get(name),
-                    meme=MEME_WORDS.get(name),
-                )
+                yield labelled(source=source, where=str(image), split=split, image=image)
         elif split is None and split_in(name):
             yield from _class_folders(folder, source, split_in(name))
         else:
@@ -204,8 +186,11 @@ def _example(path: Path, number: int, row: Row) -> Example:
         tasks["target"] = slug(target)
     else:
         harm = given.get("harmful", "")
-    harmful, scores = _labels(harm, given)
-    example = Example(
+    harmful, scores = labels_in(harm, given)
+    meme = yes_or_no(row["meme"], MEME_WORDS) if "meme" in row else None
+    if harmful is None and meme is None and not (tasks or scores):
+        raise DataError("no label")
+    return Example(
         source=row.get("source") or _source(path),
         where=f"{path}:{number}",
         split=split_named(row["split"]) if "split" in row else split_in(path.name),
@@ -213,27 +198,11 @@ def _example(path: Path, number: int, row: Row) -> Example:
         text=row.get("overlay_text" if image else "text"),
         harmful=harmful,
         scores=scores,
-        meme=yes_or_no(row["meme"], MEME_WORDS) if "meme" in row else None,
+        meme=meme,
         tasks=tasks,
         keywords=tuple(filter(None, map(str.strip, row.get("keywords", "").split(",")))),
         group=row.get("group"),
     )
-    if harmful is None and example.meme is None and not (tasks or scores):
-        raise DataError("no label")
-    return example
-
-
-def _labels(harm: str, row: Row) -> tuple[bool | None, dict[str, float]]:
-    """The harm label, and those of single scores. A score's own column wins over a category."""
-    scores = {}
-    for name in (name for name in row if name.startswith("score_")):
-        if (vote := vote_in(row[name])) is None:
-            raise DataError(f"unknown label {row[name]!r} for a score; write from 0 to 1")
-        scores[name.removeprefix("score_")] = vote
-    if harm:
-        harmful, implied = CATEGORIES.get(slug(harm)) or (yes_or_no(harm, HARM_WORDS), {})
-        return harmful, implied | scores
-    return {1.0: True, 0.0: False}.get(max(scores.values(), default=0.5)), scores
 
 
 def _source(path: Path) -> str:

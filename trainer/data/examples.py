@@ -1,23 +1,22 @@
 """An example: one labelled row of a data set, whatever its format was."""
 
+import logging
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
 from memetag.models.errors import DataError
 
+log = logging.getLogger(__name__)
+
 Split = Literal["train", "val", "test"]
 
+_PROBLEMS_SHOWN = 20
 _HARM = ("harmful", "hateful", "hate", "offensive", "offensiv", "toxic", "block")
-_YES_NO = {"1": True, "1.0": True, "true": True, "yes": True, "y": True} | {
-    "0": False,
-    "0.0": False,
-    "false": False,
-    "no": False,
-    "n": False,
-}
+_YES_NO = dict.fromkeys(["1", "1.0", "true", "yes", "y"], True)
+_YES_NO |= dict.fromkeys(["0", "0.0", "false", "no", "n"], False)
 HARM_WORDS = (
     dict.fromkeys([*_HARM, "somewhat_harmful", "very_harmful"], True)
     | dict.fromkeys(["harmless", "benign", "safe", "allow"], False)
@@ -35,14 +34,9 @@ CATEGORIES: dict[str, tuple[bool | None, dict[str, float]]] = {
     "harassment": (True, {"hate_speech": 0, "violence": 0, "harassment": 1}),
 }
 _SPLITS: dict[str, Split] = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "dev": "val",
-    "test": "test",
-    "testing": "test",
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["val", "valid", "validation", "dev"], "val"),
+    **dict.fromkeys(["test", "testing"], "test"),
 }
 
 
@@ -68,6 +62,16 @@ class Example:
         return False if self.harmful is None and self.meme is False else self.harmful
 
 
+def leave_out(problems: Sequence[str], of: tuple[Path, int] | None = None) -> None:
+    """Report rows that cannot be used. `of` a file and its count of rows, refuse it if most are."""
+    if of and len(problems) > of[1] / 2:
+        raise DataError(f"Most rows of {of[0]} cannot be used, such as {problems[0]}.")
+    for problem in problems[:_PROBLEMS_SHOWN]:
+        log.warning("Left out %s.", problem)
+    if len(problems) > _PROBLEMS_SHOWN:
+        log.warning("Left out %d more rows.", len(problems) - _PROBLEMS_SHOWN)
+
+
 def slug(text: str) -> str:
     return re.sub(r"[\s_-]+", "_", text.strip().casefold())
 
@@ -83,6 +87,19 @@ def vote_in(label: str) -> float | None:
     if re.fullmatch(r"0?[.,]\d+|1[.,]0+", label):
         return float(label.replace(",", "."))
     return None if (harm := harm_in(label)) is None else float(harm)
+
+
+def labels_in(harm: str, row: Mapping[str, str]) -> tuple[bool | None, dict[str, float]]:
+    """The harm label, and those of single scores. A score's own column wins over a category."""
+    scores = {}
+    for name in (name for name in row if name.startswith("score_")):
+        if (vote := vote_in(row[name])) is None:
+            raise DataError(f"unknown label {row[name]!r} for a score; write from 0 to 1")
+        scores[name.removeprefix("score_")] = vote
+    if harm:
+        harmful, implied = CATEGORIES.get(slug(harm)) or (yes_or_no(harm, HARM_WORDS), {})
+        return harmful, implied | scores
+    return {1.0: True, 0.0: False}.get(max(scores.values(), default=0.5)), scores
 
 
 def yes_or_no(value: str, words: Mapping[str, bool]) -> bool:

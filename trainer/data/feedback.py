@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -19,12 +19,11 @@ from memetag.models.bank.entry import Rank, entry_key, image_of, rank
 from memetag.models.bank.feedback import Feedback
 from memetag.models.errors import BadPost, DataError
 from memetag.models.images.files import find_images, read_image
-from memetag.trainer.data.examples import Example, slug
+from memetag.trainer.data.examples import Example, leave_out, slug
 from memetag.trainer.data.tables import is_json_lines, read_lines
 
 log = logging.getLogger(__name__)
 
-_SOURCE = "feedback"
 _SNIFFED = 30  # lines
 _Inline = dict[str, Callable[[], bytes]]  # what reads each image, by its sha256
 
@@ -63,7 +62,7 @@ def is_feedback(path: Path) -> bool:
     """Told from a data set by its fields, since both are JSON Lines."""
     if not is_json_lines(path):
         return False
-    for _, line in zip(range(_SNIFFED), read_lines(path), strict=False):
+    for _, line in islice(read_lines(path), _SNIFFED):
         try:
             record = json.loads(line)
         except (ValueError, RecursionError):
@@ -79,9 +78,9 @@ def is_feedback(path: Path) -> bool:
 
 def with_feedback(
     others: Sequence[Example], files: Sequence[Path], folders: Sequence[Path]
-) -> tuple[list[Example], list[str]]:
-    """The other examples, corrected and added to by the feedback; and the rows left out."""
-    latest, inline, problems = _latest(files)
+) -> list[Example]:
+    """The other examples, corrected and added to by the feedback."""
+    latest, inline = _latest(files)
     images = set(map(image_of, latest))
     examples, known, on_disk = [], set(), {}
     for example in others:
@@ -115,19 +114,17 @@ def with_feedback(
             "give their folder as --images."
         )
     log.info("Images in the feedback: %d found, %d gone.", found, len(images) - found)
-    return examples, problems + gone
+    leave_out(gone)
+    return examples
 
 
-def _latest(files: Sequence[Path]) -> tuple[dict[str, Example], _Inline, list[str]]:
+def _latest(files: Sequence[Path]) -> tuple[dict[str, Example], _Inline]:
     latest: dict[str, _Decision] = {}
     inline: _Inline = {}
-    spool, positions = _Spool(), count()
-    problems, now = [], datetime.now(UTC)
+    spool, positions, now = _Spool(), count(), datetime.now(UTC)
     for file in files:
         good, bad = 0, []
-        for number, line in enumerate(read_lines(file), 1):
-            if not line.strip():
-                continue
+        for number, line in read_lines(file):
             where = f"{file}:{number}"
             try:
                 record = Feedback.parse(line.encode())
@@ -143,22 +140,14 @@ def _latest(files: Sequence[Path]) -> tuple[dict[str, Example], _Inline, list[st
             key = entry_key(record.key, record.overlay_text)
             if key not in latest or decision.outranks(latest[key]):
                 latest[key] = decision
-        if len(bad) > good:
-            raise DataError(f"Most rows of {file} cannot be used, such as {bad[0]}.")
-        problems += bad
-    standing = {
-        key: decision.example
+        leave_out(bad, of=(file, good + len(bad)))
+    overruled = {  # captions that were allowed before their bare picture was blocked
+        key
         for key, decision in latest.items()
-        if not _overruled(decision, latest.get(image_of(key)))
+        if not decision.example.harmful
+        if (bare := latest.get(image_of(key))) and bare.example.harmful and bare.outranks(decision)
     }
-    return standing, inline, problems
-
-
-def _overruled(decision: _Decision, bare: _Decision | None) -> bool:
-    """Whether a caption was allowed before its bare picture was blocked."""
-    if decision.example.harmful or not bare or not bare.example.harmful:
-        return False
-    return bare.outranks(decision)
+    return {key: each.example for key, each in latest.items() if key not in overruled}, inline
 
 
 def _example(record: Feedback, file: Path, where: str) -> Example:
@@ -168,7 +157,7 @@ def _example(record: Feedback, file: Path, where: str) -> Example:
     if not harmful:
         tasks.pop("target", None)  # left over from the verdict that the moderator overruled
     return Example(
-        source=_SOURCE,
+        source="feedback",
         where=where,
         split=None,
         image=file,

@@ -26,8 +26,7 @@ from memetag.models.pipeline import Pipeline
 from memetag.models.post import Content
 from memetag.models.runtime.device import Runtime
 from memetag.trainer.data.database import FeatureStore
-from memetag.trainer.data.datasets import warn_left_out
-from memetag.trainer.data.examples import Example
+from memetag.trainer.data.examples import Example, leave_out
 
 _Found = TypeVar("_Found")
 # Takes a description and a total; yields a function to call as each unit of work is done.
@@ -140,5 +139,5 @@ class Sampler:
             for result in readers.map(one, examples):
                 results.append(result)
                 advance()
-        warn_left_out([result for result in results if isinstance(result, str)])
+        leave_out([result for result in results if isinstance(result, str)])
         return [result for result in results if not isinstance(result, str)]

@@ -24,6 +24,8 @@ _Cells = list[tuple[str, str]]  # each with its column's name, which may come tw
 
 _PICTURES = ("image", "img", "picture", "photo")
 _FILES = ("name", "path", "file", "file_name", "file_path")
+_AS_NAMED = ("overlay_text", "target", "stance", "split", "keywords", "source", "group")
+_OTHER_HARMS = {"violence", "harassment"}
 # The names of each column, the preferred one first.
 _NAMES = {
     "image": (
@@ -35,11 +37,8 @@ _NAMES = {
     "harmful": ("label", "harmful", "hateful", "hate", "offensive", "labels", "class"),
     "meme": ("meme", "is_meme"),
     "humour": ("humour", "humor"),
-    **{f"score_{n}": (f"score_{n}", n) for n in ("hate_speech", "violence", "harassment")},
-    **{
-        n: (n,)
-        for n in ("overlay_text", "target", "stance", "split", "keywords", "source", "group")
-    },
+    **{f"score_{n}": (f"score_{n}", n) for n in ("hate_speech", *_OTHER_HARMS)},
+    **{name: (name,) for name in _AS_NAMED},
 }
 _COLUMNS = {
     spelling: (column, rank)
@@ -62,11 +61,12 @@ def is_labelled_workbook(path: Path) -> bool:
     return is_workbook(path) and bool(read_sheet(path, _from_header))
 
 
-def read_lines(path: Path) -> Iterator[str]:
-    """Of JSON Lines, which is UTF-8 by definition and may hold more images than fit in memory."""
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
+    """Those that are not blank, numbered. JSON Lines is UTF-8, and may not fit in memory."""
     try:
         with opened(path) as file:
-            yield from io.TextIOWrapper(file, encoding="utf-8-sig", newline="")
+            lines = enumerate(io.TextIOWrapper(file, encoding="utf-8-sig", newline=""), 1)
+            yield from ((number, line) for number, line in lines if line.strip())
     except UnicodeDecodeError:
         raise DataError(f"{path} is not UTF-8 text: save it as UTF-8.") from None
 
@@ -79,9 +79,7 @@ def read_table(path: Path) -> Iterator[tuple[int, Row | DataError]]:
         columns[name].append(value)
     unused = _not_labels(columns)
     # Beside other kinds of harm, `hate` is one of them: a threat with no hate is not harmless.
-    renamed = (
-        {"hate": "hate_speech"} if {"violence", "harassment"} & columns.keys() - unused else {}
-    )
+    renamed = {"hate": "hate_speech"} if _OTHER_HARMS & (columns.keys() - unused) else {}
     for number, cells in rows:
         if isinstance(cells, DataError):
             yield number, cells
@@ -91,9 +89,7 @@ def read_table(path: Path) -> Iterator[tuple[int, Row | DataError]]:
 
 
 def _json_rows(path: Path) -> Iterator[tuple[int, _Cells | DataError]]:
-    for number, line in enumerate(read_lines(path), 1):
-        if not line.strip():
-            continue
+    for number, line in read_lines(path):
         try:
             record = json.loads(line, object_pairs_hook=tuple)
         except (ValueError, RecursionError):
@@ -111,16 +107,14 @@ def _cell(value: object) -> str:
 
 
 def _table_rows(path: Path) -> Iterator[tuple[int, _Cells | DataError]]:
-    records = iter(
-        _from_header(read_sheet(path, _from_header)) if is_workbook(path) else _csv(path)
-    )
-    _, header = next(records, (0, []))
-    if not header:
+    records = _from_header(read_sheet(path, _from_header)) if is_workbook(path) else [*_csv(path)]
+    if not records:
         raise DataError(
             f"{path} has no header with an `image` or `text` column and a `label` column."
         )
+    header = records[0][1]
     names = list(map(slug, header))
-    for number, cells in records:
+    for number, cells in records[1:]:
         if any(cell.strip() for cell in cells[len(header) :]):
             yield number, DataError("more cells than columns; quote text that holds the separator")
         elif cells != header and (filled := _filled(zip(names, cells, strict=False))):

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from memetag.models.assessment import Assessment
 from memetag.models.errors import DataError
 from memetag.models.pipeline import Pipeline
-from memetag.models.policy import Decision, Policy
+from memetag.models.policy import Decision
 from memetag.models.verdict import FLAGGED, Judge
 from memetag.trainer.data.examples import Example
 from memetag.trainer.data.samples import Progress, Sample, Sampler
@@ -26,11 +26,11 @@ class Judged:
     example: Example
     sample: Sample | None  # None for a text with no image
     assessment: Assessment
-    policy: Policy
+    judge: Judge
 
     @property
     def decision(self) -> Decision:
-        return self.policy.decide(self.assessment)[0]
+        return self.judge.policy.decide(self.assessment)[0]
 
     @property
     def flagged(self) -> bool:
@@ -38,7 +38,7 @@ class Judged:
 
     @property
     def risk(self) -> float:
-        return self.policy.risk(self.assessment) or 0.0
+        return self.judge.policy.risk(self.assessment) or 0.0
 
 
 class Evaluation(BaseModel):
@@ -52,25 +52,30 @@ class Evaluation(BaseModel):
     groups: Section  # how often each group's harmless rows are flagged
     policy: Impact | None  # on the rows of `pipeline` or, with no such rows, `texts`
 
-    def sections(self) -> dict[str, Section]:
-        """Those that have rows, by title."""
-        found = {name: getattr(self, name) for name in ("pipeline", "texts", "gate")}
-        found |= {f"score {name}": section for name, section in self.scores.items()}
-        found |= {"non_memes": self.non_memes, "groups": self.groups}
-        return {title: section for title, section in found.items() if section}
+
+def tables(evaluations: Sequence[Evaluation]) -> dict[str, list[tuple[str, str, Measures]]]:
+    """By title, each section that has rows: its sources, with the bundles one below the other."""
+    found = defaultdict(list)
+    for e in evaluations:
+        scores = {f"score {name}": section for name, section in e.scores.items()}
+        first = {"pipeline": e.pipeline, "texts": e.texts, "gate": e.gate, **scores}
+        for title, section in {**first, "non_memes": e.non_memes, "groups": e.groups}.items():
+            for source, measures in section.items():
+                found[title].append((source, e.model, measures))
+    return {title: sorted(rows, key=lambda row: row[0]) for title, rows in found.items()}
 
 
 def judge_examples(
     examples: Sequence[Example], pipeline: Pipeline, progress: Progress
 ) -> list[Judged]:
     """Images that cannot be decoded are reported and left out."""
-    policy = pipeline.judge.policy
     images = Sampler.load(pipeline.runtime, progress).assess(pipeline, examples)
-    rows = [Judged(sample.example, sample, found, policy) for sample, found in images]
+    rows = [Judged(sample.example, sample, found, pipeline.judge) for sample, found in images]
     texts = [example for example in examples if not example.image]
     with progress("Scoring texts", len(texts)) as advance:
         for example in texts:
-            rows.append(Judged(example, None, pipeline.assess_words(example.text or ""), policy))
+            found = pipeline.assess_words(example.text or "")
+            rows.append(Judged(example, None, found, pipeline.judge))
             advance()
     return rows
 
@@ -79,12 +84,13 @@ def assess(pipeline: Pipeline, samples: Sequence[Sample], progress: Progress) ->
     return [r.assessment for r in judge_examples([s.example for s in samples], pipeline, progress)]
 
 
-def evaluate(
-    judged: Sequence[Judged], judge: Judge, split: str, prevalence: float | None = None
-) -> Evaluation:
+def evaluate(judged: Sequence[Judged], split: str, prevalence: float | None = None) -> Evaluation:
     if not (rows := [row for row in judged if row.sample or row.assessment.scores]):
-        raise DataError(f"The data has no rows that {judge.model} can judge: set --split.")
+        raise DataError("The data has no rows that the bundle can judge: set --split.")
+    judge = rows[0].judge
     labelled = [row for row in rows if row.example.harmful is not None]
+    others = (row for row in rows if row.example.harmful is None and row.example.meme is False)
+    grouped = (row for row in labelled if row.example.group and not row.example.harmful)
     images = [row for row in labelled if row.sample]
     decisions = [(bool(row.example.harmful), row.decision) for row in images or labelled]
     return Evaluation(
@@ -98,12 +104,8 @@ def evaluate(
             if (gate := row.assessment.gate)
         ),
         scores={name: _by_score(name, rows) for name in judge.policy.review},
-        non_memes=_by_risk(
-            row for row in rows if row.example.meme is False and row.example.harmful is None
-        ),
-        groups=_by_risk(
-            (r for r in labelled if r.example.group and not r.example.harmful), "group"
-        ),
+        non_memes=_by_risk(others),
+        groups=_by_risk(grouped, "group"),
         policy=impact(decisions, judge.policy, prevalence),
     )
 
@@ -121,7 +123,7 @@ def _by_score(name: str, rows: Sequence[Judged]) -> Section:
     by_own: list[_Outcome] = []
     by_harm: list[_Outcome] = []
     for row in rows:
-        example, score, policy = row.example, row.assessment.scores.get(name), row.policy
+        example, score, policy = row.example, row.assessment.scores.get(name), row.judge.policy
         truth = example.harmful
         if (vote := example.scores.get(name)) is not None:
             truth = None if vote == 0.5 else vote > 0.5

@@ -31,6 +31,7 @@ class _Limits(NamedTuple):
     large: float  # a loss from this on is refused, even if it may be chance
 
 
+_LABELS = {True: "harmful", False: "harmless", None: "-"}
 _LIMITS = {
     "AUROC": _Limits("ranks {} worse", True, small=0.01, large=0.05),
     "recall": _Limits("catches fewer harmful {}", True, small=0.02, large=0.1),
@@ -70,6 +71,7 @@ class Change:
 class Comparison:
     rows: str  # "images" or "texts"
     changes: list[Change]  # those that the rows and the policy allow
+    differences: list[dict[str, str]]  # `where`, `label`, and the two decisions of each such row
 
     @property
     def objections(self) -> list[str]:
@@ -117,7 +119,7 @@ def promote(
                 f"The current bundle cannot be compared with: {error} "
                 "To replace it unseen, give --force and no data."
             ) from error
-        warn_of_leaks(candidate.bundle, examples)
+        _warn_of_leaks(candidate.bundle, examples)
         before, after = (judge_examples(examples, p, progress) for p in (current, candidate))
         comparisons = compare(before, after)
         ranked = {c.rows for c in comparisons for x in c.changes if x.measure == "AUROC"}
@@ -148,9 +150,23 @@ def compare(current: Sequence[Judged], candidate: Sequence[Judged]) -> list[Comp
     earlier = {id(row.example): row for row in current}
     pairs = [(old, new) for new in candidate if (old := earlier.get(id(new.example)))]
     return [
-        Comparison(kind, _changes(some))
+        Comparison(kind, _changes(some), _differences(some))
         for kind, has_image in (("images", True), ("texts", False))
         if (some := [pair for pair in pairs if bool(pair[0].example.image) == has_image])
+    ]
+
+
+def _differences(pairs: Sequence[tuple[Judged, Judged]]) -> list[dict[str, str]]:
+    """The rows on which the decisions differ. Those that the candidate gets wrong come first."""
+    rows = [(old.example, old, new) for old, new in pairs if old.decision != new.decision]
+    return [
+        {
+            "where": e.where,
+            "label": _LABELS[e.truth],
+            "current": a.decision,
+            "candidate": b.decision,
+        }
+        for e, a, b in sorted(rows, key=lambda row: row[0].truth in (None, row[2].flagged))
     ]
 
 
@@ -182,7 +198,7 @@ def _outcomes(judged: Sequence[Judged]) -> dict[str, list[NDArray[np.float64]]]:
     return outcomes
 
 
-def warn_of_leaks(candidate: Bundle, examples: Sequence[Example]) -> None:
+def _warn_of_leaks(candidate: Bundle, examples: Sequence[Example]) -> None:
     sources = {example.source for example in examples if example.split in (None, "train")}
     trained = {source for spec in candidate.manifest.detectors for source in spec.trained_on}
     for source in sorted(sources & trained):

@@ -2,11 +2,13 @@
 
 import base64
 import io
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
+from pydantic_core import to_jsonable_python
 from sklearn.calibration import calibration_curve
 from sklearn.manifold import TSNE
 from sklearn.metrics import precision_recall_curve, roc_curve
@@ -16,38 +18,44 @@ from memetag.models.errors import SetupError
 from memetag.models.pipeline import Pipeline
 from memetag.trainer.data.samples import content_of, shrunk
 from memetag.trainer.evaluate.card import TEMPLATES
-from memetag.trainer.evaluate.evaluation import Evaluation, Judged
+from memetag.trainer.evaluate.evaluation import Evaluation, Judged, tables
+from memetag.trainer.evaluate.promotion import Comparison
 
-_ERRORS_SHOWN = 12
 _MOST_POINTS = 1500
 
 
-def write(out: Path, evaluation: Evaluation, rows: Sequence[Judged], pipeline: Pipeline) -> None:
+def write(
+    out: Path,
+    evaluations: Sequence[Evaluation],
+    comparisons: Sequence[Comparison],
+    rows: Sequence[Judged],
+    pipeline: Pipeline,
+) -> None:
+    """The first evaluation is of `pipeline` on `rows`. A second is what it was compared with."""
+    result = dict(
+        evaluations[0], against=next(iter(evaluations[1:]), None), comparisons=comparisons
+    )
     labelled = [row for row in rows if row.example.harmful is not None]
-    figures = {
-        "pipeline": _curves([row for row in labelled if row.sample]),
-        "texts": _curves([row for row in labelled if not row.sample]),
-        "gate": _gate_figure(rows, pipeline),
-    }
-    images = sorted((row for row in rows if row.sample), key=lambda row: row.risk)
-    missed = [row for row in images if row.example.truth and not row.flagged]
-    wronged = [row for row in reversed(images) if row.example.truth is False and row.flagged]
     page = TEMPLATES.get_template("report.html").render(
-        evaluation=evaluation,
-        figures={name: _png(figure) for name, figure in figures.items() if figure},
-        missed=missed[:_ERRORS_SHOWN],
-        wronged=wronged[:_ERRORS_SHOWN],
+        result,
+        tables=tables(evaluations),
+        rows=rows,
+        figures={
+            "pipeline": _curves([row for row in labelled if row.sample]),
+            "texts": _curves([row for row in labelled if not row.sample]),
+            "gate": _gate_figure(rows, pipeline),
+        },
         jpeg=lambda example: base64.b64encode(shrunk(content_of(example), 400)).decode(),
     )
     try:
         out.mkdir(parents=True, exist_ok=True)
-        (out / "eval.json").write_text(evaluation.model_dump_json(indent=2), encoding="utf-8")
+        (out / "eval.json").write_text(json.dumps(result, indent=2, default=to_jsonable_python))
         (out / "report.html").write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
         raise SetupError(f"Cannot write to {out} ({error.strerror}): set --out.") from error
 
 
-def _curves(rows: Sequence[Judged]) -> Figure | None:
+def _curves(rows: Sequence[Judged]) -> str | None:
     figure = Figure(figsize=(13, 4), layout="constrained")
     roc, precision, calibration = figure.subplots(1, 3)
     for source in sorted({row.example.source for row in rows}):
@@ -65,10 +73,10 @@ def _curves(rows: Sequence[Judged]) -> Figure | None:
     roc.set(title="ROC", xlabel="False-positive rate", ylabel="Recall")
     precision.set(title="Precision and recall", xlabel="Recall", ylabel="Precision", ylim=(0, 1.03))
     calibration.set(title="Calibration", xlabel="Risk", ylabel="Share that is harmful")
-    return figure
+    return _png(figure)
 
 
-def _gate_figure(judged: Sequence[Judged], pipeline: Pipeline) -> Figure | None:
+def _gate_figure(judged: Sequence[Judged], pipeline: Pipeline) -> str | None:
     rows = [row for row in judged if row.example.meme is not None and row.assessment.gate]
     gate = next((detector for detector in pipeline.detectors if isinstance(detector, Gate)), None)
     if not gate or len(rows) < 4:
@@ -88,7 +96,7 @@ def _gate_figure(judged: Sequence[Judged], pipeline: Pipeline) -> Figure | None:
     histogram.legend()
     histogram.set(title="Distance between picture and words", xlabel="Distance", ylabel="Images")
     scatter.set(title="t-SNE of the gate's inputs", xticks=[], yticks=[])
-    return figure
+    return _png(figure)
 
 
 def _png(figure: Figure) -> str:
