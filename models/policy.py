@@ -3,7 +3,6 @@
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self, cast, get_args
 
@@ -27,6 +26,7 @@ CAUSES = (
 
 _Route = Literal["allow", "review", "block"]
 _UNEXAMINED = "unexamined"
+_EVEN_ODDS = 0.5  # for a score with no threshold, which must not pass unseen
 _EXAMPLE = "write [harmful] on one line and review = 0.6 on the next"
 
 
@@ -58,7 +58,10 @@ class Policy:
     def decide(self, assessment: Assessment) -> tuple[Decision, list[str]]:
         """The decision and its reasons."""
         routes = {self.unexamined.get(cause, "review") for cause in assessment.unexamined}
-        levels: dict[Decision, Mapping[str, float]] = {"block": self.block, "review": self.review}
+        levels: dict[Decision, Mapping[str, float]] = {
+            "block": self.block,
+            "review": self._limits(assessment),
+        }
         for decision, thresholds in levels.items():
             reasons = _over(thresholds, assessment.scores)
             if reasons := [*reasons, _UNEXAMINED] if decision in routes else reasons:
@@ -69,19 +72,20 @@ class Policy:
 
     def flags(self, assessment: Assessment) -> list[str]:
         """The scores that are over a threshold, the worst first."""
-        over = _over(self._limits, assessment.scores)
-        return sorted(over, key=lambda name: -_scaled(assessment.scores[name], self._limits[name]))
+        scores, limits = assessment.scores, self._limits(assessment)
+        return sorted(_over(limits, scores), key=lambda name: -_scaled(scores[name], limits[name]))
 
     def risk(self, assessment: Assessment) -> float | None:
         """The highest score, on a scale where each score's threshold is 0.5."""
-        scores = assessment.scores
+        scores, limits = assessment.scores, self._limits(assessment)
         if self.scaled:
-            scores = {n: _scaled(s, self._limits.get(n, 0.5)) for n, s in scores.items()}
+            scores = {name: _scaled(score, limits[name]) for name, score in scores.items()}
         return max(scores.values(), default=None)
 
-    @cached_property
-    def _limits(self) -> dict[str, float]:
-        return {name: min(limit, self.block.get(name, 1)) for name, limit in self.review.items()}
+    def _limits(self, assessment: Assessment) -> dict[str, float]:
+        """From where each score flags."""
+        names = {**self.review, **assessment.scores}
+        return {n: min(self.review.get(n, _EVEN_ODDS), self.block.get(n, 1)) for n in names}
 
 
 def _scaled(score: float, threshold: float) -> float:
