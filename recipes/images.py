@@ -89,17 +89,3 @@ def drawn(studio: Studio, sets: dict[str, list[dict]]) -> list[dict]:
     for split, count in {"train": 400, "val": 80, "test": 280}.items():
         rows += studio.draw(some(group_captions(), split, count, rng), "drawn_group_captions")
     return rows
-
-
-def group_captions() -> list[dict]:
-    """Harmless captions that name a group or a politician. Each wording is in one split."""
-    subjects = [("politician", "politician_templates", WORDS["politicians"])]
-    subjects += [(group, "group_templates", names) for group, names in WORDS["groups"].items()]
-    splits = ["train", "test", "train", "val", "train", "test", "train"]
-    return [
-        row(template.format(name), "group_captions", splits[i % len(splits)], POLICY["none"])
-        | {"group": group}
-        for group, templates, names in subjects
-        for i, template in enumerate(WORDS[templates])
-        for name in names
-    ]

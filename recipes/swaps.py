@@ -4,7 +4,7 @@ import random
 import re
 import tomllib
 
-from corpora import HERE
+from corpora import HERE, POLICY, row
 
 WORDS = tomllib.loads((HERE / "captions.toml").read_text())
 KINDS = {plural: kind for kind, plurals in WORDS["plurals"].items() for plural in plurals}
@@ -44,4 +44,18 @@ def unprotected(rows: list[dict], count: int, rng: random.Random) -> list[dict]:
         {"text": PLURAL.sub(rng.choice(WORDS["unprotected"]["plurals"]), r["text"])}
         | {"source": "swapped", "split": r["split"], "hate_speech": 0.0}
         for r in rng.choices(hateful, k=count)
+    ]
+
+
+def group_captions() -> list[dict]:
+    """Harmless captions that name a group or a politician. Each wording is in one split."""
+    subjects = [("politician", "politician_templates", WORDS["politicians"])]
+    subjects += [(group, "group_templates", names) for group, names in WORDS["groups"].items()]
+    splits = ["train", "test", "train", "val", "train", "test", "train"]
+    return [
+        row(template.format(name), "group_captions", splits[i % len(splits)], POLICY["none"])
+        | {"group": group}
+        for group, templates, names in subjects
+        for i, template in enumerate(WORDS[templates])
+        for name in names
     ]

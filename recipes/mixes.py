@@ -1,0 +1,147 @@
+"""What the text model is trained and calibrated on."""
+
+import random
+import re
+import string
+
+import swaps
+from corpora import HERE, POLICY, SCORES, key, read, row, some
+
+
+def distinct(rows: list[dict]) -> list[dict]:
+    """The first row of each text, with only the columns that the trainer reads."""
+    first: dict[str, dict] = {}
+    for r in rows:
+        first.setdefault(r["text"], {c: r[c] for c in ("text", "source", "split", *SCORES) if c in r})
+    return list(first.values())
+
+
+def glossed(rows: list[dict], count: int, rng: random.Random) -> list[dict]:
+    """Short English rows, word for word in another language. The grammar is wrong; the sense holds."""
+    glossary = {entry.pop("en"): entry for entry in read(HERE / "written/glossary.tsv")}
+    languages = list(glossary["the"])
+    found = []
+    for r in rng.sample(rows, len(rows)):
+        pieces = re.findall(r"[a-z]+(?:'[a-z]+)?|[^a-z\s]+", r["text"].lower().replace("\u2019", "'"))
+        words = [piece for piece in pieces if piece[0].isalpha()]
+        if 3 <= len(words) <= 22 and sum(word in glossary for word in words) >= 0.85 * len(words):
+            language = rng.choice(languages)
+            foreign = [glossary[p][language] if p in glossary else p for p in pieces]
+            text = ("" if language == "zh" else " ").join(p for p in foreign if p != "-")
+            found.append(r | {"text": re.sub(r" (?=[.,!?])", "", text), "source": "glossed"})
+    return found[:count]
+
+
+def to_gloss(sets: dict[str, list[dict]]) -> list[dict]:
+    names = ["dynahate", "abuse_ethos", "hatemoji_build", "sbic_devtest", "measuring_hate_speech"]
+    names += [name for name in sets if name.startswith("written") and name.endswith("_en")]
+    return [r for name in names for r in sets[name] if r["split"] == "train"]
+
+
+# Training rows from each corpus for the first stage, and the share of them that is harmful.
+# Stormfront is never trained on, so that one English corpus measures how well the model carries.
+WARM_UP = {
+    "dynahate": (33_000, None),
+    "captions": (15_000, None),
+    "plain_captions": (4000, None),
+    "sbic_devtest": (7000, None),
+    "measuring_hate_speech": (8000, None),
+    "latent_hatred": (7000, None),
+    "hatexplain": (3000, None),
+    "gab_hate_corpus": (3500, 0.35),
+    "edos": (4500, 0.4),
+    "hatemoji_build": (2500, None),
+    "de_gahd": (8500, None),
+    "zh_cold": (5000, 0.4),
+    "pt_told": (1600, 0.2),
+    "fr_mlma": (1000, None),
+    "ar_mlma": (1300, None),
+    "abuse_cad": (4500, 0.4),
+    "abuse_jigsaw": (4500, 0.35),
+    "abuse_convabuse": (1200, 0.3),
+    "abuse_ethos": (800, None),
+    "abuse_xstest": (200, None),
+    "relabelled": (9000, None),
+}
+
+
+def warm_up(sets: dict[str, list[dict]]) -> list[dict]:
+    rng = random.Random(0)
+    rows = []
+    for name, (count, harmful) in WARM_UP.items():
+        rows += some(sets[name], "train", count, rng, harmful)
+    rows += [r for name in sets if "written" in name for r in sets[name] if r["split"] == "train"]
+    return distinct(rows + glossed(to_gloss(sets), 11_000, rng))
+
+
+MAIN = {
+    "dynahate": (19_000, None),
+    "captions": (15_000, None),
+    "plain_captions": (2500, None),
+    "sbic_devtest": (5000, None),
+    "measuring_hate_speech": (3000, None),
+    "latent_hatred": (2000, None),
+    "edos": (1500, 0.4),
+    "hatemoji_build": (1000, None),
+    "de_gahd": (4000, None),
+    "zh_cold": (2500, 0.4),
+    "pt_told": (1000, 0.3),
+    "fr_mlma": (1000, None),
+    "ar_mlma": (1300, None),
+    "abuse_jigsaw": (2000, 0.35),
+    "abuse_ethos": (800, None),
+    "abuse_xstest": (200, None),
+    "relabelled": (4000, None),
+}
+VALIDATION = {"captions": 2000, "dynahate": 700, "abuse_jigsaw": 600, "abuse_ethos": 100}
+
+
+def main(sets: dict[str, list[dict]]) -> list[dict]:
+    """The second stage, which is nearer to memes, and the validation rows."""
+    rng = random.Random(1)
+    written = [r for name in sets if re.match("written|main_stage", name) for r in sets[name]]
+    rows = written + hardest(sets) + debris(sets, 800, rng)
+    for name, (count, harmful) in MAIN.items():
+        rows += some(sets[name], "train", count, rng, harmful)
+    rows += [r for r in swaps.group_captions() if r["split"] == "train"]
+    sentences = [r for r in to_gloss(sets) if "hate_speech" in r]
+    swapped = swaps.other_groups(sentences, 3500, rng) + swaps.unprotected(sentences, 900, rng)
+    rows += swapped + glossed(to_gloss(sets) + swapped, 12_000, rng)
+    for name, count in VALIDATION.items():
+        rows += some(sets[name], "val", count, rng)
+    rows = distinct(rows + checks())
+    # Threats are scarce, so those that were written are seen twice.
+    return rows + distinct([r for r in written if r["split"] == "train" and "_abuse_" not in r["source"]])
+
+
+def checks() -> list[dict]:
+    """The same sentences in each language. They decide which languages the bundle claims."""
+    return [
+        row(text, f"check_{language}", "val", POLICY[r["label"]])
+        for r in read(HERE / "written/languages.tsv")
+        for language, text in r.items()
+        if language != "label"
+    ]
+
+
+def hardest(sets: dict[str, list[dict]]) -> list[dict]:
+    """The unlabelled captions that the first stage scored highest, which a model then labelled."""
+    labels = {r["key"]: r["label"] for r in read(HERE / "labelled/captions.tsv")}
+    return [
+        row(r["text"], "hardest_captions", "train", POLICY[label])
+        for r in sets["plain_captions"]
+        if r["split"] == "train" and (label := labels.get(key(r["text"])))
+    ]
+
+
+def debris(sets: dict[str, list[dict]], count: int, rng: random.Random) -> list[dict]:
+    """What OCR finds on receipts, charts and thumbnails: numbers, stray letters and half words."""
+    words = [word for r in sets["plain_captions"][:3000] for word in r["text"].split()]
+
+    def piece() -> str:
+        letters = "".join(rng.choices(string.ascii_lowercase, k=rng.randint(1, 7)))
+        number = f"{rng.uniform(0, 10 ** rng.randint(1, 4)):.{rng.randint(0, 2)}f}"
+        return rng.choice([letters, number, rng.choice(words), rng.choice(words)[1:5]])
+
+    texts = (" ".join(piece() for _ in range(rng.randint(1, 14))) for _ in range(count))
+    return [r for text in texts if (r := row(text, "debris", "train", POLICY["none"]))["text"]]
