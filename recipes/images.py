@@ -1,15 +1,13 @@
 """The images that the default bundle is trained and measured on: real ones, and drawn ones."""
 
 import random
-import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import drawing
-from corpora import HERE, POLICY, is_harmful, key, read, row, some
-
-WORDS = tomllib.loads((HERE / "captions.toml").read_text())
+from corpora import key, read, some
+from swaps import group_captions, kind_of_group
 
 
 def real(data: Path) -> list[dict]:
@@ -19,7 +17,7 @@ def real(data: Path) -> list[dict]:
             "image": str((data / "memes" / r["image"]).resolve()),
             "label": r["label"],
             "meme": True,
-            "label_group": r["group"],
+            "group": r["group"],
             "keywords": ", ".join(r["keywords"]),
             "source": r["source"],
             "split": r["split"],
@@ -63,29 +61,34 @@ class Studio:
                 image = style(r["text"], photo, rng.choice(drawing.FONTS[r["split"]]), rng)
                 image.save(file, quality=rng.randint(65, 92))
             overlay = r["text"] if r["split"] == "train" else None
-            label = {1: "hate", 0.5: "borderline", 0: "none"}[r["hate_speech"]]
+            label = label_of(r)
+            group = kind_of_group(r["text"]) if label == "hate" else r.get("group")
             drawn.append(
-                {"image": name, "overlay_text": overlay, "label": label, "meme": True}
-                | {"source": source, "split": r["split"], "group": r.get("group")}
+                {"image": f"images/{name}", "overlay_text": overlay, "label": label, "meme": True}
+                | {"source": source, "split": r["split"], "group": group}
             )
         return drawn
+
+
+def label_of(row: dict) -> str:
+    found = (label for label in ("violence", "harassment") if row.get(label) == 1)
+    return {1: "hate", 0.5: "borderline"}.get(row["hate_speech"]) or next(found, "none")
 
 
 def drawn(studio: Studio, sets: dict[str, list[dict]]) -> list[dict]:
     """Captions on their own templates, and sentences on photos and as posts."""
     rng = random.Random(1)
     captions = [r for r in sets["captions"] if r["template"] and r["hate_speech"] != 0.5]
-    captions = [r for r in captions if r["hate_speech"] or not is_harmful(r)]
-    rows = studio.draw(some(captions, "train", 2600, rng, 0.35), "drawn_captions")
-    rows += studio.draw(some(captions, "val", 500, rng, 0.22), "drawn_captions")
+    rows = studio.draw(some(captions, "train", 2000, rng, 0.35), "drawn_captions")
+    rows += studio.draw(some(captions, "val", 400, rng, 0.25), "drawn_captions")
     rows += studio.draw([r for r in captions if r["split"] == "test"], "drawn_captions")
     foreign = sets["de_gahd"] + 4 * sets["fr_mlma"] + sets["pt_told"]
     foreign = list({r["text"]: r for r in rng.sample(foreign, 12_000)}.values())
-    for split, count in {"train": 600, "val": 100, "test": 150}.items():
+    for split, count in {"train": 450, "val": 80, "test": 150}.items():
         rows += studio.draw(some(sets["dynahate"], split, count, rng), "drawn_dynahate")
         rows += studio.draw(some(foreign, split, count, rng, 0.4), "drawn_languages")
         posts = some(sets["measuring_hate_speech"] + sets["latent_hatred"], split, count, rng)
         rows += studio.draw(posts, "drawn_posts", drawing.screenshot)
-    for split, count in {"train": 400, "val": 80, "test": 280}.items():
+    for split, count in {"train": 300, "val": 60, "test": 280}.items():
         rows += studio.draw(some(group_captions(), split, count, rng), "drawn_group_captions")
     return rows
