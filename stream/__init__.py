@@ -1,1 +1,4 @@
-"""The Kafka worker: wire formats, batching and commits, the Redis cache, metrics."""
+"""The Kafka worker and its tools. Start at `agents.py`. It may import `memetag.models`.
+
+Imports run tools -> worker -> agents, monitor -> bank -> kafka, inference -> wire -> the rest.
+"""

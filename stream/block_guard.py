@@ -15,7 +15,7 @@ class BlockGuard:
         self._allowed = round(share * WINDOW)
         self._posts = 0
         self._blocks: deque[int] = deque()  # the places of those in the window
-        self._active = False
+        metrics.BLOCK_GUARD.set_function(lambda: len(self._blocks) > self._allowed)
 
     def holds(self, model_blocks: bool) -> bool:
         """Call once for each post. Held blocks count too, so it holds for as long as they last."""
@@ -24,10 +24,7 @@ class BlockGuard:
             self._blocks.popleft()
         if model_blocks:
             self._blocks.append(self._posts)
-        if self._active != (active := len(self._blocks) > self._allowed):
-            self._active = active
-            metrics.BLOCK_GUARD.set(active)
-        if held := active and model_blocks:
+        if held := model_blocks and len(self._blocks) > self._allowed:
             metrics.BLOCKS_HELD.inc()
             log.warning(
                 "The model would block %d of the last %d posts, which is over --max-block-rate: "

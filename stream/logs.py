@@ -5,8 +5,8 @@ import logging
 import time
 from datetime import UTC, datetime
 
+from memetag.models.post import utc_milliseconds
 from memetag.stream.settings import LogSettings
-from memetag.stream.wire.records import Record
 
 _QUIET_SECONDS = 30
 _FIELDS = ("topic", "partition", "offset", "trace_id")
@@ -20,7 +20,7 @@ class _Seldom(logging.Filter):
         self._next: dict[tuple[str, int], float] = {}
 
     def filter(self, record: logging.LogRecord) -> bool:
-        if not (record.name.startswith("aiokafka") or hasattr(record, "seldom")):
+        if not (record.name.startswith("aiokafka") or getattr(record, "seldom", False)):
             return True
         line, now = (record.pathname, record.lineno), time.monotonic()
         if now < self._next.get(line, 0):
@@ -31,9 +31,8 @@ class _Seldom(logging.Filter):
 
 class _Json(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        moment = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
         line = {
-            "time": moment.replace("+00:00", "Z"),
+            "time": utc_milliseconds(datetime.fromtimestamp(record.created, UTC)),
             "level": record.levelname.lower(),
             "logger": record.name,
             "message": record.getMessage(),
@@ -54,15 +53,10 @@ def _fields(record: logging.LogRecord) -> dict[str, object]:
     return {name: value for name in _FIELDS if (value := getattr(record, name, None)) is not None}
 
 
-def about(record: Record, *, seldom: bool = False) -> dict[str, object]:
-    """A log call's `extra`."""
-    fields = {**dict(record.source), "trace_id": record.trace_id}
-    return fields | {"seldom": True} if seldom else fields
-
-
 def quieten() -> None:
     for handler in logging.getLogger().handlers:
-        handler.addFilter(_Seldom())
+        if not handler.filters:
+            handler.addFilter(_Seldom())
 
 
 def configure(settings: LogSettings) -> None:

@@ -3,14 +3,15 @@
 import collections
 from collections.abc import Sequence
 from datetime import datetime
-from functools import cache
+from functools import cache, lru_cache
 from typing import get_args
 
 from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
 
+from memetag.models.assessment import Assessment
 from memetag.models.job import Outcome
 from memetag.models.policy import Decision, Policy
-from memetag.models.verdict import Verdict
+from memetag.models.verdict import FLAGGED, Verdict
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -65,7 +66,7 @@ BLOCK_GUARD = Gauge("memetag_block_guard_active", "1 while the model's blocks ar
 BANK_ENTRIES = Gauge("memetag_bank_entries", "Entries in this worker's copy of the bank.")
 BANK_READY = Gauge("memetag_bank_ready", "1 once this worker has caught up with the bank.")
 BANK_LAG = Gauge("memetag_bank_lag", "Records of the bank topic that this worker has yet to read.")
-BANK_MISSING = Gauge("memetag_bank_missing", "1 while this worker has no bank topic to read.")
+BANK_MISSING = Gauge("memetag_bank_missing", "1 while the bank topic is gone.")
 FEEDBACK_LAG = Gauge("memetag_feedback_lag", "Feedback records that this worker has yet to apply.")
 FEEDBACK_IMAGES = Gauge("memetag_feedback_images", "Blocked images that wait to be looked at.")
 GPU_MEMORY_USED = Gauge("memetag_gpu_memory_used_bytes", "In use on the card. 0 on a CPU.")
@@ -120,20 +121,16 @@ def count_outcome(outcome: Outcome, policy: Policy) -> None:
     for stage, seconds in outcome.seconds.items():
         STAGE.labels(stage).observe(seconds)
     if scores := outcome.assessment.gated_out:
-        missed = any(score >= policy.review[name] for name, score in scores.items())
-        GATE_SAMPLES.labels("miss" if missed else "harmless").inc()
+        decision, _ = policy.decide(Assessment(scores=scores))
+        GATE_SAMPLES.labels("miss" if decision in FLAGGED else "harmless").inc()
 
 
+@lru_cache(maxsize=1)  # a scrape must not find a name missing while nothing has changed
 def name_bundles(current: str, shadow: str | None) -> None:
     for gauge, name in ((MODEL, current), (SHADOW_MODEL, shadow)):
-        if _named.get(gauge) != name:
-            _named[gauge] = name
-            gauge.clear()
-            if name:
-                gauge.labels(name).set(1)
-
-
-_named: dict[Gauge, str | None] = {}
+        gauge.clear()
+        if name:
+            gauge.labels(name).set(1)
 
 
 @cache

@@ -4,20 +4,20 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack
 from datetime import UTC, datetime
 from typing import NoReturn
 
 from aiohttp import web
-from aiokafka import AIOKafkaConsumer, errors
+from aiokafka import errors
 from prometheus_client.aiohttp import make_aiohttp_handler
 
 from memetag.models.errors import SetupError
 from memetag.stream import metrics
-from memetag.stream.kafka import clients as kafka
+from memetag.stream.kafka.clients import new_consumer
 from memetag.stream.kafka.consumer import Consumer
-from memetag.stream.kafka.topic_ids import remade, topic_ids
+from memetag.stream.kafka.group import remade, topic_ids
+from memetag.stream.kafka.hooks import KafkaConsumer
 from memetag.stream.settings import WorkerSettings
 
 _POLL_SECONDS = 1
@@ -35,15 +35,15 @@ class Monitor:
         self._consumer: Consumer | None = None
         self._progress_at: float | None = None  # None while the models load, however long that is
         self._reachable = True
-        self._topics = {settings.posts_topic, *settings.outputs}
+        self._topics = set(settings.topics_in_use)
         self._missing: set[str] = set()
         self._bank_id = ""
         metrics.STALLED.set_function(self._stalled_for)
         for topic in (settings.posts_topic, settings.retries):
             metrics.LOST.labels(topic)
 
-    @asynccontextmanager
-    async def serving(self) -> AsyncIterator[None]:
+    async def serve(self, resources: AsyncExitStack) -> str:
+        """Until `resources` closes. Returns the address."""
         host, port = self._settings.metrics_host, self._settings.metrics_port
         app = web.Application()
         app.router.add_get("/metrics", make_aiohttp_handler())
@@ -51,24 +51,16 @@ class Monitor:
         app.router.add_get("/readyz", self._readyz)
         runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
         await runner.setup()
+        resources.push_async_callback(runner.cleanup)
         try:
-            try:
-                await web.TCPSite(runner, host, port).start()
-            except OSError as error:
-                cause = (error.strerror or "").rpartition(": ")[2]
-                raise SetupError(
-                    f"Cannot serve metrics on {host}:{port} ({cause}): choose another "
-                    "--metrics-port or --metrics-host."
-                ) from error
-            self.address = "{}:{}".format(*runner.addresses[0])
-            yield
-        finally:
-            await runner.cleanup()
-
-    async def expect_bank(self, reader: AIOKafkaConsumer) -> None:
-        """Call before the bank is read: the worker's copy is of the topic that stands there now."""
-        self._topics |= {self._settings.bank_topic, self._settings.feedback_topic}
-        await self._check_topics(reader)
+            await web.TCPSite(runner, host, port).start()
+        except OSError as error:
+            cause = (error.strerror or "").rpartition(": ")[2]
+            raise SetupError(
+                f"Cannot serve metrics on {host}:{port} ({cause}): choose another "
+                "--metrics-port or --metrics-host."
+            ) from error
+        return "{}:{}".format(*runner.addresses[0])
 
     async def watch(self, consumer: Consumer) -> NoReturn:
         """Raises once the worker has been stuck for too long, or its bank has been replaced."""
@@ -79,18 +71,19 @@ class Monitor:
         self._progress()
         # Connections of their own: the worker's learns nothing new while it has no room to fetch.
         async with (
-            kafka.new_consumer(self._settings) as readable,
-            kafka.new_consumer(self._settings, isolation_level="read_uncommitted") as written,
+            new_consumer(self._settings) as readable,
+            new_consumer(self._settings, isolation_level="read_uncommitted") as written,
         ):
             while self._stalled_for() < limit:
                 self._measure_age(consumer)
                 await asyncio.gather(
-                    self._check_topics(readable), self._measure_lag(consumer, readable, written)
+                    self.check_topics(readable), self._measure_lag(consumer, readable, written)
                 )
                 await asyncio.sleep(_POLL_SECONDS)
         raise SetupError(f"{self._stall()}. Its posts are safe in Kafka: start it again.")
 
-    async def _check_topics(self, observer: AIOKafkaConsumer) -> None:
+    async def check_topics(self, observer: KafkaConsumer) -> None:
+        """First called before the bank is read, to note which topic the worker's copy is of."""
         if (ids := await topic_ids(observer, self._topics)) is None:
             return
         missing, bank = self._topics - ids.keys(), self._settings.bank_topic
@@ -115,7 +108,7 @@ class Monitor:
             metrics.OLDEST.labels(topic).set(max(filter(None, ages), default=0))
 
     async def _measure_lag(
-        self, consumer: Consumer, readable: AIOKafkaConsumer, written: AIOKafkaConsumer
+        self, consumer: Consumer, readable: KafkaConsumer, written: KafkaConsumer
     ) -> None:
         """Posts behind an open transaction are lag. They cannot be read, so they are no stall."""
         ledger = consumer.ledger

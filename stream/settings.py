@@ -63,7 +63,6 @@ class TopicSettings(Settings):
 
     @property
     def topics(self) -> list[str]:
-        """Every topic. Without the bank, a worker needs only the posts and the outputs."""
         return [self.posts_topic, self.feedback_topic, self.bank_topic, *self.outputs]
 
     @property
@@ -142,6 +141,22 @@ class KafkaSettings(TopicSettings):
         return self
 
 
+class LayoutSettings(Settings):
+    partitions: int | None = Field(
+        default=None,
+        ge=1,
+        le=10_000,
+        description="For each topic but the bank, and so the most workers that can share the "
+        "posts. By default, the broker's.",
+    )
+    replication: int | None = Field(
+        default=None, ge=1, le=100, description="Copies of each. By default, the broker's."
+    )
+    new_bank: bool = Field(
+        default=False, description="Make an empty bank topic in place of one that was deleted."
+    )
+
+
 class FieldSettings(Settings):
     """Where a JSON post keeps each field: keys and list positions, joined with dots."""
 
@@ -199,14 +214,8 @@ class LogSettings(Settings):
 
 class BankSettings(Settings):
     use_bank: bool = Field(
-        default=True,
-        description="Apply moderators' decisions, from the feedback and bank topics. Unless it is "
-        "given, a worker goes without a bank topic that does not exist and cannot be made.",
+        default=True, description="Apply moderators' decisions, from the feedback and bank topics."
     )
-
-    @property
-    def bank_required(self) -> bool:
-        return self.use_bank and "use_bank" in self.model_fields_set
 
 
 class WorkerSettings(
@@ -256,6 +265,10 @@ class WorkerSettings(
     )
     metrics_host: str = Field(default="127.0.0.1", description="Where metrics and probes listen.")
     metrics_port: Port = Field(default=9464, description="Their port; 0 is any free one.")
+
+    @property
+    def topics_in_use(self) -> list[str]:
+        return self.topics if self.use_bank else [self.posts_topic, *self.outputs]
 
 
 def _is_address(text: str) -> bool:

@@ -5,20 +5,20 @@ import hashlib
 import json
 import os
 from contextlib import aclosing
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from memetag.cli.broker import run
 from memetag.cli.options import with_settings
 from memetag.cli.output import printable, stderr
-from memetag.models.bank.entry import KEY, PDQ_KEY, entry_key, image_of
+from memetag.models.bank.entry import KEY, PDQ_KEY, Ruling, entry_key, image_of
 from memetag.models.bank.feedback import Feedback
 from memetag.models.bank.lists import PdqList, read_pdq_list
 from memetag.models.errors import BadPost, SetupError
 from memetag.models.images.files import find_images, path_id, read_image
+from memetag.stream.bank import commands
+from memetag.stream.kafka.clients import run
 from memetag.stream.settings import KafkaSettings
 
 _ROW = "{:<68}  {:<8}  {:<6}  {:<20}  {}"
@@ -32,11 +32,6 @@ OverlayFlag = Annotated[
 ]
 
 bank = typer.Typer()
-
-
-class Ruling(StrEnum):
-    allow = "allow"
-    block = "block"
 
 
 @bank.command("add")
@@ -56,9 +51,7 @@ def add(
     settings: KafkaSettings,
 ) -> None:
     """Allow or block images on every worker, and print each one's entry."""
-    from memetag.stream.bank import commands as moderation
-
-    if pdq_list and decision is Ruling.allow:
+    if pdq_list and decision == "allow":
         raise SetupError("A PDQ list can only be blocked: allow covers the same bytes only.")
     fields = {
         "decision": decision,
@@ -82,13 +75,13 @@ def add(
         return _feedback(fields | {"image_base64": base64.b64encode(_read(image)).decode()})
 
     if given:
-        run(settings, moderation.decide(settings, keys, map(describe, given)))
+        run(settings, commands.decide(settings, keys, map(describe, given)))
         for key, image in zip(keys, given, strict=True):
             print(printable(key if isinstance(image, str) else f"{key}  {path_id(image)}"))
     if listed:
-        entries = listed.entries(moderation.now(), checked.moderator)
+        entries = listed.entries(commands.now(), checked.moderator)
         labelled = (entry.model_copy(update={"labels": checked.labels}) for entry in entries)
-        run(settings, moderation.add(settings, labelled))
+        run(settings, commands.write(settings, labelled))
     added = len(given) + (len(listed.hashes) if listed else 0)
     stderr.print(f"Added {added:,} to {settings.bank_topic} as {decision}")
 
@@ -105,12 +98,10 @@ def remove(
     settings: KafkaSettings,
 ) -> None:
     """Leave images and their captions to the models again. Exits with 1 if one had no entry."""
-    from memetag.stream.bank import commands as moderation
-
     keys = _keys(_images(entries or [], needed=not pdq_list), overlay_text, pdq_list)
     listed = [PDQ_KEY + pdq for pdq in _pdq_list(pdq_list).hashes] if pdq_list else []
     everything = list(dict.fromkeys(keys + listed))
-    removed = run(settings, moderation.remove(settings, everything))
+    removed = run(settings, commands.remove(settings, everything))
     missing = set(everything) - set(removed) - set(map(image_of, removed))
     for key in keys:
         if key in missing:
@@ -131,9 +122,7 @@ def list_entries(
     settings: KafkaSettings,
 ) -> None:
     """Print each entry: its decision, whether it covers copies, when it was made and by whom."""
-    from memetag.stream.bank import commands as moderation
-
-    entries = run(settings, moderation.read(settings)).bank
+    entries = run(settings, commands.read(settings)).bank
     if not jsonl:
         print(_ROW.format("ENTRY", "DECISION", "COPIES", "DECIDED", "MODERATOR"))
     for entry in entries:
@@ -150,11 +139,10 @@ def list_entries(
 @with_settings
 def export(settings: KafkaSettings) -> None:
     """Print the decisions that stand on images, as JSON Lines for `memetag train`."""
-    from memetag.stream.bank import commands as moderation
 
     async def write() -> None:
         rows = images = 0
-        async with aclosing(moderation.export(settings)) as found:
+        async with aclosing(commands.export(settings)) as found:
             async for feedback in found:
                 print(json.dumps(feedback.model_dump(mode="json", exclude_none=True)))
                 rows, images = rows + 1, images + bool(feedback.image_base64)

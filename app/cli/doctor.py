@@ -7,7 +7,9 @@ import typer
 
 from memetag.cli.options import with_settings
 from memetag.cli.output import printable, stderr
+from memetag.samples import draw_meme
 from memetag.stream.settings import WorkerSettings
+from memetag.stream.tools.doctor import examine
 
 
 @with_settings
@@ -22,16 +24,11 @@ def doctor(
     settings: WorkerSettings,
 ) -> None:
     """Check what a worker with these settings needs, and say what to fix. A fault exits with 1."""
-    from memetag.samples import draw_meme
-    from memetag.stream import logs
-    from memetag.stream.tools.doctor import examine
-
-    logs.quieten()
     canary = draw_meme("THE DOCTOR", "WILL SEE YOU NOW") if load_models else None
     levels: Counter[str] = Counter()
-    for finding in examine(settings, canary):
-        levels[finding.level] += 1
-        print(printable(f"{finding.level:<8} {finding.subject:<9} {finding.text}"), flush=True)
+    for level, subject, text in examine(settings, canary):
+        levels[level] += 1
+        print(printable(f"{level:<8} {subject:<9} {text}"), flush=True)
     stderr.print(f"Faults: {levels['fault']}. Warnings: {levels['warning']}.")
     if levels["fault"]:
         raise typer.Exit(1)

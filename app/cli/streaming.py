@@ -3,23 +3,29 @@
 import json
 import signal
 import time
-from contextlib import aclosing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import aclosing, contextmanager, suppress
 from datetime import UTC, datetime
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-from memetag.cli.broker import run
 from memetag.cli.options import with_settings
 from memetag.cli.output import Format, VerdictWriter, printable, progress, stderr
-from memetag.models.errors import BadPost, SetupError
+from memetag.local import stack
+from memetag.local.demo import run_demo, write_files
+from memetag.models.bank.feedback import Feedback
+from memetag.models.errors import SetupError
 from memetag.models.images.files import find_images, path_id
 from memetag.models.settings import CacheSettings, ModelSettings
 from memetag.models.verdict import Verdict
+from memetag.samples import draw_meme, samples
+from memetag.stream.kafka.clients import run
 from memetag.stream.settings import KafkaSettings, TopicSettings, WorkerSettings
-from memetag.stream.wire.records import Trail
+from memetag.stream.tools import client, dead_letters
+from memetag.stream.wire.parser import JsonPost
+from memetag.stream.worker import run_worker
 
 FormatFlag = Annotated[Format, typer.Option(help="How to print the verdicts.")]
 Base64Flag = Annotated[bool, typer.Option("--base64", help="Post JSON, and not raw bytes.")]
@@ -44,14 +50,11 @@ def demo(
     settings: ModelSettings,
 ) -> None:
     """Put images through a local Kafka, Redis and worker, and print the verdicts."""
-    from memetag.local import demo, stack
-    from memetag.samples import samples
-
     files = _files(paths) if paths else None
     _interrupt_on_signals()
     errors = 0
     with stack.running(settings.cache_dir) as servers, VerdictWriter(format) as writer:
-        named = files or demo.write_files(servers.folder, samples())
+        named = files or write_files(servers.folder, samples())
         with progress("Judging", len(named) * repeat) as advance:
 
             def show(verdict: Verdict) -> None:
@@ -60,7 +63,7 @@ def demo(
                 writer.write(verdict)
                 advance()
 
-            demo.run(servers, settings, named, show, repeat=repeat, as_json=base64)
+            run_demo(servers, settings, named, show, repeat=repeat, as_json=base64)
     if errors:
         raise typer.Exit(1)
 
@@ -84,8 +87,6 @@ def dev(
     topics: TopicSettings,
 ) -> None:
     """Run Apache Kafka and Redis on loopback, with the topics made, until interrupted."""
-    from memetag.local import stack
-
     _interrupt_on_signals()
     with (
         suppress(KeyboardInterrupt),
@@ -105,10 +106,7 @@ def dev(
 @with_settings
 def worker(settings: WorkerSettings) -> None:
     """Judge the posts in Kafka. Serves /metrics, /healthz and /readyz."""
-    from memetag.samples import draw_meme
-    from memetag.stream import worker
-
-    worker.run(settings, canary=draw_meme("WHEN THE TESTS PASS", "ON THE FIRST TRY"))
+    run_worker(settings, canary=draw_meme("WHEN THE TESTS PASS", "ON THE FIRST TRY"))
 
 
 @with_settings
@@ -119,22 +117,9 @@ def submit(
     settings: KafkaSettings,
 ) -> None:
     """Post image files, each with its path as its id."""
-    from memetag.stream.tools import client
-
-    files, failed = _files(paths), 0
-    with progress("Posting", len(files)) as advance:
-
-        def report(name: str, problem: BadPost | None) -> None:
-            nonlocal failed
-            if problem:
-                failed += 1
-                stderr.print(printable(f"{name}: {problem}"))
-            advance()
-
+    files = _files(paths)
+    with _tally("Posting", len(files), f"Posted {{}} to {settings.posts_topic}") as report:
         run(settings, client.submit(settings, files, report, as_json=base64))
-    stderr.print(f"Posted {len(files) - failed} of {len(files)} to {settings.posts_topic}")
-    if failed:
-        raise typer.Exit(1)
 
 
 @with_settings
@@ -148,8 +133,6 @@ def tail(
     settings: KafkaSettings,
 ) -> None:
     """Print verdicts, from the oldest on, until interrupted."""
-    from memetag.stream.tools import client
-
     topic = settings.flagged_topic if flagged else settings.verdicts_topic
 
     async def show(writer: VerdictWriter) -> None:
@@ -165,18 +148,9 @@ def tail(
         run(settings, show(writer))
 
 
-class Kind(StrEnum):
-    post = "post"
-    verdict = "verdict"
-    feedback = "feedback"
-
-
-def schema(kind: Kind) -> None:
+def schema(kind: Literal["post", "verdict", "feedback"]) -> None:
     """Print the JSON Schema of a post, a verdict or feedback."""
-    from memetag.models.bank.feedback import Feedback
-    from memetag.stream.wire.parser import JsonPost
-
-    model = JsonPost if kind is Kind.post else Verdict if kind is Kind.verdict else Feedback
+    model = JsonPost if kind == "post" else Verdict if kind == "verdict" else Feedback
     dialect = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
     print(json.dumps(dialect | model.model_json_schema(mode="serialization"), indent=2))
 
@@ -192,22 +166,20 @@ def list_dead_letters(
     settings: KafkaSettings,
 ) -> None:
     """Print each dead letter's time, cause, place in the posts topic and id."""
-    from memetag.stream.tools import dead_letters
 
     async def show() -> None:
-        selection = dead_letters.Selection(codes=code or (), ids=id or (), since=_utc(since))
-        async with aclosing(dead_letters.read(settings, selection)) as found:
-            async for letter in found:
-                trail, at = letter.trail, letter.record.posted_at
+        async with aclosing(dead_letters.read(settings, _selection(code, id, since))) as found:
+            async for letter, history in found:
+                at = letter.posted_at
                 row = {
                     "time": at.isoformat(timespec="seconds") if at else None,
-                    "code": trail.code,
-                    "source": str(trail.source),
-                    "id": trail.id,
-                    "message": trail.message,
+                    "code": history.code,
+                    "source": str(history.source),
+                    "id": history.id,
+                    "message": history.message,
                 }
                 if jsonl:
-                    print(json.dumps(row | {"pointer": bool(trail.pointer)}))
+                    print(json.dumps(row | {"pointer": bool(history.pointer)}))
                 else:
                     print(printable("  ".join(cell or "-" for cell in row.values())))
 
@@ -220,23 +192,25 @@ def replay_dead_letters(
     *, code: CodeFlag = None, id: IdFlag = None, since: SinceFlag = None, settings: KafkaSettings
 ) -> None:
     """Have the workers judge dead-lettered posts again. The letters stay where they are."""
-    from memetag.stream.tools import dead_letters
+    with _tally("Replaying", None, f"Replayed {{}} through {settings.retries}") as report:
+        run(settings, dead_letters.replay(settings, _selection(code, id, since), report))
 
-    replayed = failed = 0
-    with progress("Replaying", None) as advance:
 
-        def report(trail: Trail, problem: str | None) -> None:
-            nonlocal replayed, failed
+@contextmanager
+def _tally(doing: str, total: int | None, summary: str) -> Iterator[Callable[[str, object], None]]:
+    """Yields `report(id, problem or None)`. It ends with the summary, and exits with 1 on any."""
+    sent = failed = 0
+    with progress(doing, total) as advance:
+
+        def report(id: str, problem: object) -> None:
+            nonlocal sent, failed
+            sent, failed = sent + (not problem), failed + bool(problem)
             if problem:
-                failed += 1
-                stderr.print(printable(f"Cannot replay {trail.id}: {problem}."))
-            else:
-                replayed += 1
+                stderr.print(printable(f"{id}: {problem}"))
             advance()
 
-        selection = dead_letters.Selection(codes=code or (), ids=id or (), since=_utc(since))
-        run(settings, dead_letters.replay(settings, selection, report))
-    stderr.print(f"Replayed {replayed} of {replayed + failed} through {settings.retries}")
+        yield report
+    stderr.print(summary.format(f"{sent} of {sent + failed}"))
     if failed:
         raise typer.Exit(1)
 
@@ -247,8 +221,9 @@ def _files(paths: list[Path]) -> list[tuple[str, Path]]:
     return files
 
 
-def _utc(moment: datetime | None) -> datetime | None:
-    return moment and moment.replace(tzinfo=UTC)
+def _selection(code: CodeFlag, id: IdFlag, since: SinceFlag) -> dead_letters.Selection:
+    since = since and since.replace(tzinfo=UTC)
+    return dead_letters.Selection(codes=code or (), ids=id or (), since=since)
 
 
 def _interrupt_on_signals() -> None:

@@ -1,1 +1,1 @@
-"""Apache Kafka and Redis on loopback, for `dev`, `demo` and the tests."""
+"""Kafka and Redis on loopback, for `dev`, `demo` and tests. It may import `stream`, `models`."""

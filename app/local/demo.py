@@ -13,7 +13,7 @@ from memetag.models.policy import Policy
 from memetag.models.post import Envelope, Source
 from memetag.models.settings import ModelSettings
 from memetag.models.verdict import Judge, Verdict
-from memetag.stream.kafka import clients as kafka
+from memetag.stream.kafka import clients
 from memetag.stream.tools import client
 
 # For a file that cannot be read or is too large to post, which no worker ever sees.
@@ -23,14 +23,12 @@ log = logging.getLogger(__name__)
 
 
 def write_files(folder: Path, images: Mapping[str, bytes]) -> list[tuple[str, Path]]:
-    files = []
     for name, image in images.items():
         (folder / name).write_bytes(image)
-        files.append((name, folder / name))
-    return files
+    return [(name, folder / name) for name in images]
 
 
-def run(
+def run_demo(
     stack: Stack,
     settings: ModelSettings,
     files: Sequence[tuple[str, Path]],
@@ -41,29 +39,7 @@ def run(
 ) -> None:
     """Each round is posted when the one before has all of its verdicts."""
     log.info("Starting a worker. The first run downloads the encoder, which takes a while")
-    worker = stack.worker(dict(settings))
-
-    async def main() -> None:
-        async with asyncio.TaskGroup() as tasks:
-            watching = tasks.create_task(_watch(worker))
-            await _rounds(stack, files, show, repeat, as_json)
-            watching.cancel()
-
-    try:
-        with kafka.explained(stack.settings):
-            asyncio.run(main())
-    finally:
-        worker.stop(grace=0)  # its topics are about to be deleted, so there is nothing to save
-
-
-async def _rounds(
-    stack: Stack,
-    files: Sequence[tuple[str, Path]],
-    show: Callable[[Verdict], None],
-    repeat: int,
-    as_json: bool,
-) -> None:
-    settings, posted = stack.settings, 0
+    worker, kafka, posted = stack.worker(dict(settings)), stack.settings, 0
     judged: set[Source | None] = set()
 
     def report(name: str, problem: BadPost | None) -> None:
@@ -73,14 +49,23 @@ async def _rounds(
         else:
             posted += 1
 
-    async with aclosing(client.verdicts(settings, settings.verdicts_topic, follow=True)) as found:
-        for _ in range(repeat):
-            await client.submit(settings, files, report, as_json=as_json)
-            while len(judged) < posted:
-                verdict = await anext(found)
-                if verdict.source not in judged:  # delivery is at least once
-                    judged.add(verdict.source)
-                    show(verdict)
+    async def post_and_read() -> None:
+        verdicts = client.verdicts(kafka, kafka.verdicts_topic, follow=True)
+        async with asyncio.TaskGroup() as tasks, aclosing(verdicts):
+            watching = tasks.create_task(_watch(worker))
+            for _ in range(repeat):
+                await client.submit(kafka, files, report, as_json=as_json)
+                while len(judged) < posted:
+                    verdict = await anext(verdicts)
+                    if verdict.source not in judged:  # delivery is at least once
+                        judged.add(verdict.source)
+                        show(verdict)
+            watching.cancel()
+
+    try:
+        clients.run(kafka, post_and_read())
+    finally:
+        worker.stop(grace=0)  # its topics are about to be deleted, so there is nothing to save
 
 
 async def _watch(worker: Process) -> None:

@@ -1,12 +1,11 @@
 """Kafka and Redis together, with the topics made, and a worker to go with them."""
 
-import asyncio
 import logging
 import os
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +15,8 @@ from memetag.local.process import Process
 from memetag.local.servers import Kafka, Redis
 from memetag.models.errors import SetupError
 from memetag.models.settings import ENV_PREFIX
-from memetag.stream.kafka import clients as kafka
+from memetag.stream.kafka import clients
+from memetag.stream.kafka.topics import create_topics
 from memetag.stream.settings import KafkaSettings, TopicSettings
 
 log = logging.getLogger(__name__)
@@ -75,17 +75,14 @@ def running(
         held.enter_context(broker)
         # Not read from the environment, whose credentials are not this broker's.
         settings = KafkaSettings.model_construct(brokers=broker.address, **dict(topics or {}))
-        with kafka.explained(settings):
-            asyncio.run(kafka.create_topics(settings, settings.topics))
+        clients.run(settings, create_topics(settings, settings.topics))
         yield Stack(folder=folder, kafka=broker, redis=redis, settings=settings)
 
 
-@contextmanager
-def _claimed(folder: Path) -> Iterator[None]:
-    lock = FileLock(folder / "lock", blocking=False)
+def _claimed(folder: Path) -> AbstractContextManager[object]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
+        return FileLock(folder / "lock", blocking=False).acquire()
     except Timeout:
         raise SetupError(
             f"{folder} is in use by another `memetag dev`: choose another --dir."
@@ -94,7 +91,3 @@ def _claimed(folder: Path) -> Iterator[None]:
         raise SetupError(
             f"Cannot use {folder} ({error.strerror}): choose another --dir."
         ) from error
-    try:
-        yield
-    finally:
-        lock.release()

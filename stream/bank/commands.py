@@ -7,21 +7,14 @@ from contextlib import aclosing
 from datetime import UTC, datetime
 from itertools import islice
 
-from memetag.models.bank.entry import PDQ_KEY, Entry, Removal, entry_key, image_of
+from memetag.models.bank.entry import PDQ_KEY, Entry, Removal, entry_key, image_of, rank
 from memetag.models.bank.feedback import Feedback
 from memetag.models.errors import BadPost, SetupError
-from memetag.stream.bank.decisions import (
-    FORGOTTEN,
-    REMOVED,
-    Change,
-    Decisions,
-    inherit,
-    subject,
-)
-from memetag.stream.kafka import clients as kafka
+from memetag.stream.bank.replica import FORGOTTEN, REMOVED, Change, Decisions, inherit, subject
+from memetag.stream.kafka.clients import is_absent, new_producer
 from memetag.stream.kafka.outbox import TOO_LARGE, Outbox
+from memetag.stream.kafka.topics import describe_topics, partitions_of, read_topic
 from memetag.stream.settings import KafkaSettings
-from memetag.stream.tools import client
 
 _CHANGES_AT_ONCE = 10_000
 
@@ -31,7 +24,7 @@ log = logging.getLogger(__name__)
 async def read(settings: KafkaSettings, keys: Iterable[str] | None = None) -> Decisions:
     """The bank as it stands, or only what bears on `keys` and on their images' other captions."""
     decisions, wanted = Decisions(), None if keys is None else set(map(subject, keys))
-    async with aclosing(client.records(settings, settings.bank_topic)) as records:
+    async with aclosing(read_topic(settings, settings.bank_topic)) as records:
         async for record in records:
             if wanted is None or subject((record.key or b"").decode(errors="replace")) in wanted:
                 decisions.read(record)
@@ -40,9 +33,9 @@ async def read(settings: KafkaSettings, keys: Iterable[str] | None = None) -> De
 
 async def decide(settings: KafkaSettings, keys: Sequence[str], each: Iterable[Feedback]) -> None:
     """Put decisions on `keys` in the bank, and send them to the workers, who add what they see."""
-    await kafka.partitions(settings, [settings.feedback_topic])
+    await partitions_of(settings, [settings.feedback_topic])
     decisions = await read(settings, keys)
-    async with kafka.new_producer(settings) as producer:
+    async with new_producer(settings) as producer:
 
         async def send(feedback: Feedback) -> None:
             value = feedback.model_dump_json(exclude_none=True).encode()
@@ -66,10 +59,13 @@ async def decide(settings: KafkaSettings, keys: Sequence[str], each: Iterable[Fe
                 )
 
 
-async def add(settings: KafkaSettings, entries: Iterable[Entry]) -> None:
-    """For listed hashes, which name no image for a worker to see or a model to learn from."""
-    await kafka.partitions(settings, [settings.bank_topic])
-    await _write(settings, entries)
+async def write(settings: KafkaSettings, changes: Iterable[Change]) -> None:
+    """To the bank alone: for removals, and for listed hashes, which name no image to look at."""
+    await partitions_of(settings, [settings.bank_topic])
+    remaining = iter(changes)
+    async with new_producer(settings) as producer:
+        while some := list(islice(remaining, _CHANGES_AT_ONCE)):
+            await Outbox(producer, settings).bank(some)
 
 
 async def remove(settings: KafkaSettings, keys: Sequence[str], mark: str = REMOVED) -> list[str]:
@@ -88,16 +84,16 @@ async def remove(settings: KafkaSettings, keys: Sequence[str], mark: str = REMOV
     images = [key for key in keys if key == image_of(key) and not key.startswith(PDQ_KEY)]
     captions = [entry.key for image in images for entry in decisions.bank.captions(image)]
     entries = dict.fromkeys([*captions, *keys])
-    await _write(settings, map(removal, [*entries, *(mark + image for image in images)]))
+    await write(settings, map(removal, [*entries, *(mark + image for image in images)]))
     return [key for key in entries if decisions.bank.get(key)]
 
 
 async def forget(settings: KafkaSettings, sha256: str, *, use_bank: bool) -> int:
     """Remove the entries, and keep what was sent until now out of exports. Counts the entries."""
     name = settings.bank_topic
-    if await kafka.is_absent(settings, name):
+    if await is_absent(settings, name):
         return 0
-    if not use_bank and not await kafka.describe_topics(settings, [name]):
+    if not use_bank and not await describe_topics(settings, [name]):
         return 0  # ACLs hide whether there is one, and the operator says that there is not
     return len(await remove(settings, [sha256], FORGOTTEN))
 
@@ -132,27 +128,20 @@ def now() -> datetime:
     return moment.replace(microsecond=moment.microsecond // 1000 * 1000)
 
 
-async def _write(settings: KafkaSettings, changes: Iterable[Change]) -> None:
-    remaining = iter(changes)
-    async with kafka.new_producer(settings) as producer:
-        while some := list(islice(remaining, _CHANGES_AT_ONCE)):
-            await Outbox(producer, settings).bank(some)
-
-
 async def _feedback(
     settings: KafkaSettings, decisions: Decisions
 ) -> AsyncGenerator[Feedback, None]:
     """All that is sound, but for what an image had before it was forgotten."""
-    async with aclosing(client.records(settings, settings.feedback_topic)) as records:
+    async with aclosing(read_topic(settings, settings.feedback_topic)) as records:
         async for record in records:
             try:
                 feedback = Feedback.parse(record.value or b"")
-                decided_at = feedback.dated(record.posted_at)
+                entry = feedback.entry(feedback.dated(record.posted_at))
             except BadPost as problem:
                 log.debug("%s is among the dead letters: %s", record.source, problem)
                 continue
             forgotten = decisions.standing(FORGOTTEN + feedback.key)
-            if not forgotten or forgotten.decided_at < decided_at:
+            if not forgotten or rank(entry) > rank(forgotten):
                 yield feedback
 
 

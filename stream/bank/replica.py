@@ -1,46 +1,113 @@
-"""A worker's copy of the bank: all of the bank topic, and then each record as it is written."""
+"""A copy of the bank topic in memory, and which of two records under one key stands.
+
+The latest decision stands, in whatever order they were written. So a removal is a record with a
+time, which is kept: with only a tombstone, old feedback that came again would bring an entry back.
+
+The keys are SHA256 for an image, SHA256-HASH for one `overlay_text` on it, and pdq:HASH. Removing
+an image also voids the decisions on its captions until then, even those that have yet to arrive.
+"""
 
 import asyncio
 import logging
+from datetime import datetime
 from typing import NoReturn
 
-from aiokafka import AIOKafkaConsumer, TopicPartition
+from aiokafka import TopicPartition
+from pydantic import ValidationError
 
 from memetag.models.assessment import Assessment
-from memetag.models.bank.entry import MIN_QUALITY, Entry
+from memetag.models.bank.bank import Bank
+from memetag.models.bank.entry import MIN_QUALITY, Entry, Removal, image_of, rank
+from memetag.models.errors import BadPost, DataError
 from memetag.models.features import Features
 from memetag.stream import metrics
-from memetag.stream.bank.decisions import Change, Decisions
-from memetag.stream.kafka import clients as kafka
+from memetag.stream.kafka.clients import to_record
+from memetag.stream.kafka.hooks import KafkaConsumer
 from memetag.stream.kafka.outbox import Outbox
+from memetag.stream.kafka.topics import partitions_of
 from memetag.stream.settings import WorkerSettings
+from memetag.stream.wire.records import Record
 
+# An image's removal is also written under these, since a later decision replaces that under SHA256.
+REMOVED, FORGOTTEN = "removed:", "forgotten:"
 _FETCH_RECORDS = 256  # posts wait while these are taken in
 
 log = logging.getLogger(__name__)
+Change = Entry | Removal
+_Seen = Assessment | Features | BadPost
 
 
-class Replica:
+class Decisions:
+    def __init__(self, *, block_near_matches: bool = False) -> None:
+        self.bank = Bank(block_near_matches=block_near_matches)
+        # Keys whose last record lost to another. Compaction would keep the loser.
+        self.misordered: set[str] = set()
+        self._removed: dict[str, datetime] = {}
+
+    def standing(self, key: str) -> Change | None:
+        image = image_of(key)
+        names = [key] if key == image else [key, image, REMOVED + image, FORGOTTEN + image]
+        times = [self._removed[name] for name in names if name in self._removed]
+        changes = [self.bank.get(key), *(Removal(removed=key, decided_at=at) for at in times)]
+        return max(filter(None, changes), key=rank, default=None)
+
+    def apply(self, change: Change) -> bool:
+        """False, with nothing changed, if what stands outranks it."""
+        standing = self.standing(change.key)
+        if standing and rank(standing) > rank(change):
+            return False
+        if isinstance(change, Removal):
+            self.bank.remove(change.key)
+            self._removed[change.key] = change.decided_at
+            self._void_captions(change)
+        elif change != standing:
+            self._removed.pop(change.key, None)
+            self.bank.put(change)
+        return True
+
+    def read(self, record: Record) -> None:
+        """Take in the bank topic's next record."""
+        key = (record.key or b"").decode(errors="replace")
+        if record.value is None:  # an operator's tombstone
+            self.bank.remove(key)
+            self._removed.pop(key, None)
+            self.misordered.discard(key)
+            return
+        try:
+            change = _parse(key, record.value)
+        except DataError as error:
+            log.error("Ignoring a record: %s", error, extra=record.for_log(seldom=True))
+            return
+        (self.misordered.discard if self.apply(change) else self.misordered.add)(key)
+
+    def _void_captions(self, removal: Removal) -> None:
+        for entry in self.bank.captions(removal.key.removeprefix(REMOVED).removeprefix(FORGOTTEN)):
+            if self.apply(Removal(removed=entry.key, decided_at=removal.decided_at)):
+                self.misordered.add(entry.key)
+
+
+class Replica(Decisions):
+    """A worker's copy: all of the topic, and then each record as it is written."""
+
     def __init__(self, settings: WorkerSettings, outbox: Outbox) -> None:
-        self.decisions = Decisions(block_near_matches=settings.block_near_matches)
-        self.bank = self.decisions.bank
+        super().__init__(block_near_matches=settings.block_near_matches)
         self.caught_up = asyncio.Event()
         self._settings = settings
         self._outbox = outbox
         metrics.BANK_ENTRIES.set_function(lambda: len(self.bank))
 
-    async def run(self, consumer: AIOKafkaConsumer) -> NoReturn:
+    async def run(self, consumer: KafkaConsumer) -> NoReturn:
         """`consumer` is in no group, and starts at the earliest offset."""
         topic = self._settings.bank_topic
-        ends = await consumer.end_offsets(await kafka.partitions(self._settings, [topic]))
+        ends = await consumer.end_offsets(await partitions_of(self._settings, [topic]))
         consumer.subscribe([topic])  # which, unlike assigning, follows partitions that are added
         while True:
             wait_ms = 500 if self.caught_up.is_set() else 20
             fetched = await consumer.getmany(timeout_ms=wait_ms, max_records=_FETCH_RECORDS)
             for items in fetched.values():
                 for item in items:
-                    self.decisions.read(kafka.to_record(item))
-            if await self._lag(consumer, ends):
+                    self.read(to_record(item))
+            if await self._behind(consumer, ends):
                 await asyncio.sleep(0)  # with records in hand, a fetch lets nothing else run
                 continue
             if not self.caught_up.is_set():
@@ -52,7 +119,7 @@ class Replica:
 
     async def write(self, change: Change) -> bool:
         """It holds here at once, and elsewhere once it is read. False if it is outranked."""
-        if applied := self.decisions.apply(change):
+        if applied := self.apply(change):
             await self._outbox.bank([change])
         return applied
 
@@ -63,35 +130,62 @@ class Replica:
             return entry
         return None
 
-    def completed(
-        self, sha256: str, seen: Assessment | Features, *, overlaid: bool = False
-    ) -> list[Entry]:
+    def completions(self, sha256: str, seen: _Seen, *, overlaid: bool = False) -> list[Entry]:
         """Those of the image's blocks to which `seen` adds anything, with that added."""
+        if isinstance(seen, BadPost):
+            return []
         blocks = [bare] if (bare := self.incomplete(sha256)) else []
         if seen.pdq and seen.pdq.quality >= MIN_QUALITY:
             blocks += self.bank.captions(sha256, unhashed=True)
         text = None if overlaid else seen.text
         return [new for old in blocks if (new := old.completed(seen.pdq, text)) != old]
 
-    async def complete(
-        self, sha256: str, seen: Assessment | Features, *, overlaid: bool = False
-    ) -> None:
+    async def complete(self, sha256: str, seen: _Seen, *, overlaid: bool = False) -> None:
         """With `overlaid`, the words in `seen` are a post's own, and only its hash is taken."""
-        for entry in self.completed(sha256, seen, overlaid=overlaid):
+        for entry in self.completions(sha256, seen, overlaid=overlaid):
             await self.write(entry)
 
-    async def _lag(self, consumer: AIOKafkaConsumer, ends: dict[TopicPartition, int]) -> int:
-        assigned, lag = consumer.assignment(), 0
-        for partition in assigned | ends.keys():
-            end = ends.get(partition, 0)
-            if partition in assigned:
-                end = consumer.last_stable_offset(partition) or end
-                end -= await consumer.position(partition)
-            lag += max(0, end)
+    async def _behind(self, consumer: KafkaConsumer, ends: dict[TopicPartition, int]) -> bool:
+        """Records behind an open transaction are lag. They cannot be read, so nothing waits."""
+        assigned = consumer.assignment()
+        readable = lag = sum(end for partition, end in ends.items() if partition not in assigned)
+        for partition in assigned:
+            end = consumer.last_stable_offset(partition) or ends.get(partition, 0)
+            written = consumer.highwater(partition) or end
+            position = await consumer.position(partition)
+            readable += max(0, end - position)
+            lag += max(0, written - position)
         metrics.BANK_LAG.set(lag)
-        return lag
+        return readable > 0
 
     async def _repair(self) -> None:
         """Write again what a stale record came after. Every worker does, which does no harm."""
-        keys, self.decisions.misordered = self.decisions.misordered, set()
-        await self._outbox.bank([c for key in keys if (c := self.decisions.standing(key))])
+        keys, self.misordered = self.misordered, set()
+        await self._outbox.bank([c for key in keys if (c := self.standing(key))])
+
+
+def subject(key: str) -> str:
+    """What a record is about. All the keys that bear on one image have the same subject."""
+    return image_of(key.removeprefix(REMOVED).removeprefix(FORGOTTEN))
+
+
+def inherit(entry: Entry, standing: Change | None) -> Entry:
+    """A block that is repeated by sha256 alone keeps what was known of the picture."""
+    if not isinstance(standing, Entry) or not entry.decision == standing.decision == "block":
+        return entry
+    text = standing.text if entry.text is None else entry.text
+    return entry.model_copy(update={"pdq": entry.pdq or standing.pdq, "text": text})
+
+
+def _parse(key: str, value: bytes) -> Change:
+    change: Change
+    try:
+        change = Entry.from_bytes(value)
+    except DataError as error:
+        try:
+            change = Removal.model_validate_json(value)
+        except ValidationError:
+            raise error from None
+    if change.key != key:
+        raise DataError("The bank entry is under another's key.")
+    return change

@@ -1,4 +1,1 @@
-"""From a content to its assessment: cache, batches, the model process and the shadow.
-
-It imports no other room.
-"""
+"""From a content to its assessment: cache, batches, models and shadow. It may import `wire`."""

@@ -2,10 +2,12 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from memetag.models.assessment import Assessment
 from memetag.models.budget import Heavy
+from memetag.models.copies import Copies
 from memetag.models.errors import BadPost
 from memetag.models.features import Features
 from memetag.models.job import Job
@@ -13,13 +15,13 @@ from memetag.models.post import Content
 from memetag.stream import metrics
 from memetag.stream.inference.cache import Cache
 from memetag.stream.inference.inference import Inference
-from memetag.stream.inference.model_server import Loaded
+from memetag.stream.inference.model_process import LoadedBundle
 from memetag.stream.inference.shadow import Shadow
 
 
 @dataclass(frozen=True, slots=True)
-class Finding:
-    bundle: Loaded  # that gave the result, and so must give the verdict
+class Assessed:
+    bundle: LoadedBundle  # that gave the result, and so must give the verdict
     result: Assessment | BadPost
     cached: bool = False
 
@@ -27,71 +29,61 @@ class Finding:
 class Assessor:
     def __init__(self, cache: Cache, inference: Inference, shadow: Shadow | None = None) -> None:
         self._cache = cache
-        self._inference = inference
+        self.inference = inference
         self._shadow = shadow
-        self._in_flight: dict[str, asyncio.Future[Finding]] = {}
-        self._heavy: dict[str, Heavy] = {}  # of those in flight
+        self._copies: Copies[asyncio.Task[Assessed]] = Copies()
 
-    async def stored(self, keys: Sequence[str]) -> dict[str, Finding]:
+    async def stored(self, keys: Sequence[str]) -> dict[str, Assessed]:
         """Those of the contents that the current bundle has scored, in one round trip."""
-        bundle = self._inference.current
+        bundle = self.inference.current
         found = await self._cache.scores(keys, bundle)
-        return {key: Finding(bundle, scores, cached=True) for key, scores in found.items()}
+        return {key: Assessed(bundle, scores, cached=True) for key, scores in found.items()}
 
     async def recall(self, key: str) -> Assessment | Features | None:
-        return await self._cache.get(key, self._inference.current)
+        return await self._cache.get(key, self.inference.current)
 
     async def assess(
         self, content: Content, when_heavy: Callable[[], Awaitable[None]] | None = None
-    ) -> Finding:
+    ) -> Assessed:
         """Cancelling a call cancels those for its copies, so cancel all calls or none.
 
         `when_heavy` is awaited before the long wait for a heavy lane, by a post and by its copies.
         """
-        heavy = self._heavy.get(content.key)
-        if not heavy:
-            finding = await self._once(content, None)
-            if not isinstance(finding.result, Heavy):
-                return finding
-            heavy = finding.result
-        if when_heavy:
-            await when_heavy()
-        while isinstance((finding := await self._once(content, heavy)).result, Heavy):
-            pass  # it shared the light try of a later copy
-        return finding
+        with ExitStack() as sharing:  # until its end, later copies take each lane's result
+            assessed = await self._shared(content, None, sharing)
+            if not isinstance(heavy := assessed.result, Heavy):
+                return assessed
+            if when_heavy:
+                await when_heavy()
+            return await self._shared(content, heavy, sharing)
 
-    async def _once(self, content: Content, heavy: Heavy | None) -> Finding:
-        if first := self._in_flight.get(content.key):
-            finding = await asyncio.shield(first)
-            if not isinstance(finding.result, Heavy):
-                metrics.CACHE.labels("in_flight").inc()
-            return replace(finding, cached=True)
-        future = self._in_flight[content.key] = asyncio.get_running_loop().create_future()
-        if heavy:
-            self._heavy[content.key] = heavy
-        try:
-            finding = await self._find(content, heavy)
-            future.set_result(finding)
-            return finding
-        finally:
-            future.cancel()
-            del self._in_flight[content.key]
-            self._heavy.pop(content.key, None)
+    async def _shared(self, content: Content, heavy: Heavy | None, sharing: ExitStack) -> Assessed:
+        key = f"{'heavy' if heavy else 'light'}:{content.key}"
+        work, copy = self._copies.share(
+            key, lambda: asyncio.create_task(self._find(content, heavy))
+        )
+        if not copy:
+            sharing.callback(self._copies.forget, key)
+            return await work
+        assessed = await asyncio.shield(work)
+        if not isinstance(assessed.result, Heavy):
+            metrics.CACHE.labels("in_flight").inc()
+        return replace(assessed, cached=True)
 
-    async def _find(self, content: Content, heavy: Heavy | None) -> Finding:
-        bundle = self._inference.current
+    async def _find(self, content: Content, heavy: Heavy | None) -> Assessed:
+        bundle = self.inference.current
         known = await self._cache.get(content.key, bundle)
         if isinstance(known, Assessment):
             metrics.CACHE.labels("scores").inc()
-            return Finding(bundle, known, cached=True)
+            return Assessed(bundle, known, cached=True)
         job = Job(content=content, features=known, lane="heavy" if heavy else "light")
-        bundle, outcome = await self._inference.assess(job, bundle, heavy.memory if heavy else 0)
+        bundle, outcome = await self.inference.assess(job, heavy.memory if heavy else 0)
         if not isinstance(outcome, Heavy):
             metrics.CACHE.labels("features" if known else "miss").inc()
         if isinstance(outcome, BadPost):
-            return Finding(bundle, outcome)
+            return Assessed(bundle, outcome)
         # Before the verdict, so that whoever has seen it can count on a repost being cached.
         await self._cache.put(content.key, outcome, bundle)
         if self._shadow:
             self._shadow.offer(content, outcome, bundle)
-        return Finding(bundle, outcome.assessment, cached=not outcome.encoded)
+        return Assessed(bundle, outcome.assessment, cached=not outcome.encoded)

@@ -1,14 +1,15 @@
-"""Many callers with one item each, served in batches."""
+"""Many callers with one item each, served in batches, and a limit on how many are let in."""
 
 import asyncio
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Hashable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Generic, NoReturn, TypeVar
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
+Slot = ExitStack  # from a `Limiter`; closing it gives it back
 
 
 @dataclass(frozen=True)
@@ -67,28 +68,31 @@ class Batcher(Generic[Item, Answer]):
             await self._arrived.wait()
 
 
-class Room:
-    """Admits posts up to both a number and a total size.
+class Limiter:
+    """Bounds both the number and the total size of the posts that hold a slot.
 
-    Each line is served in order of arrival, and the lines take turns.
+    Each queue is served in order of arrival, and the queues take turns.
     """
 
-    def __init__(self, posts: int, total_bytes: int) -> None:
-        self._seats = posts
+    def __init__(self, slots: int, total_bytes: int) -> None:
+        self._free_slots = slots
         self._free_bytes = total_bytes
         self._freed = asyncio.Event()
-        self._lines: defaultdict[Hashable, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._door = asyncio.Lock()
+        self._queues: defaultdict[Hashable, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._next = asyncio.Lock()
 
-    async def enter(self, size: int, line: Hashable = None) -> None:
-        async with self._lines[line], self._door:
-            while not self._seats or self._free_bytes < size:
+    async def acquire(self, size: int, queue: Hashable = None) -> Slot:
+        async with self._queues[queue], self._next:
+            while not self._free_slots or self._free_bytes < size:
                 self._freed.clear()
                 await self._freed.wait()
-            self._seats -= 1
+            self._free_slots -= 1
             self._free_bytes -= size
+        slot = Slot()
+        slot.callback(self._release, size)
+        return slot
 
-    def leave(self, size: int) -> None:
-        self._seats += 1
+    def _release(self, size: int) -> None:
+        self._free_slots += 1
         self._free_bytes += size
         self._freed.set()

@@ -10,7 +10,7 @@ from memetag.models.bundles.registry import Registry, State
 from memetag.models.errors import BundleError, SetupError
 from memetag.stream import metrics
 from memetag.stream.inference.inference import Inference
-from memetag.stream.inference.model_server import Loaded, ModelFailure
+from memetag.stream.inference.model_process import LoadedBundle, ModelFailure
 from memetag.stream.settings import WorkerSettings
 
 _POLL_SECONDS = 1
@@ -26,11 +26,11 @@ class _Pointer:
     name: str | None = None
     wait: float = _FIRST_WAIT_SECONDS
     due: float = 0
-    cut_short: bool = False
+    interrupted: bool = False
 
     def move(self, name: str | None) -> None:
         if name != self.name:
-            self.name, self.wait, self.due, self.cut_short = name, _FIRST_WAIT_SECONDS, 0, False
+            self.name, self.wait, self.due, self.interrupted = name, _FIRST_WAIT_SECONDS, 0, False
             metrics.BUNDLE_REFUSED.labels(self.role).set(0)
 
     def postpone(self) -> None:
@@ -69,7 +69,7 @@ class Bundles:
 
     async def run(self) -> None:
         while self._settings.registry:
-            await self._inference.steady()
+            await self._inference.steady.wait()
             # After a load the pointers are read again, since they may have moved meanwhile.
             if not ((state := await self._read()) and await self._follow(state)):
                 await asyncio.sleep(_POLL_SECONDS)
@@ -116,12 +116,12 @@ class Bundles:
     async def _follow(self, state: State) -> bool:
         """Use what is loaded, and load one bundle that is not. True if there was one."""
         inference = self._inference
-        if not (before := inference.held(inference.current.name)):
+        if not (before := inference.loaded(inference.current.name)):
             return False  # the models are restarting
         self._current.move(None if self._settings.model else state.current)
         self._shadow.move(state.shadow)
-        current = inference.held(self._current.name) or before
-        shadow = inference.held(self._shadow.name)
+        current = inference.loaded(self._current.name) or before
+        shadow = inference.loaded(self._shadow.name)
         if current is not before:
             _swapped(before, current)
         if shadow and shadow is not inference.shadow:
@@ -129,7 +129,11 @@ class Bundles:
         inference.use(current, shadow)
 
         for pointer in (self._current, self._shadow):
-            if pointer.name and not inference.held(pointer.name) and pointer.due < time.monotonic():
+            if (
+                pointer.name
+                and not inference.loaded(pointer.name)
+                and pointer.due < time.monotonic()
+            ):
                 await self._load(pointer, state)
                 return True
         return False
@@ -152,15 +156,15 @@ class Bundles:
         if loaded:
             metrics.BUNDLE_REFUSED.labels(pointer.role).set(0)
         # A restart tries the current bundle alone, which shows whose the crash was. No post should
-        # wait for such a try of a shadow, so one is refused when it is cut short twice running.
+        # wait for such a try of a shadow, so one is refused when it is interrupted twice running.
         if pointer is self._shadow:
-            if pointer.cut_short and not loaded:
+            if pointer.interrupted and not loaded:
                 pointer.refuse("The models' process ended again while it was loading.")
             else:
                 pointer.postpone()  # also on success, in case it goes on to crash the models
-            pointer.cut_short = not loaded
+            pointer.interrupted = not loaded
 
-    async def _wait_for(self, loading: asyncio.Task[Loaded | None], state: State) -> bool:
+    async def _wait_for(self, loading: asyncio.Task[LoadedBundle | None], state: State) -> bool:
         """False if a pointer moves first."""
         while True:
             await asyncio.wait([loading], timeout=_POLL_SECONDS)
@@ -176,6 +180,6 @@ class Bundles:
         return self._settings.model_copy(update=update)
 
 
-def _swapped(before: Loaded, current: Loaded) -> None:
+def _swapped(before: LoadedBundle, current: LoadedBundle) -> None:
     metrics.BUNDLE_CHANGES.labels("swapped").inc()
     log.info("Judging with %s in place of %s", current.name, before.name)

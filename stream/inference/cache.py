@@ -19,7 +19,7 @@ from memetag.models.features import Features
 from memetag.models.job import Outcome
 from memetag.stream import metrics
 from memetag.stream.inference.batching import Batcher
-from memetag.stream.inference.model_server import Loaded
+from memetag.stream.inference.model_process import LoadedBundle
 from memetag.stream.settings import RedisSettings
 
 TIMEOUT_SECONDS = 1.0
@@ -46,12 +46,12 @@ def connect(settings: RedisSettings) -> Redis:
     return redis
 
 
-async def forget(redis: Redis, sha256: str) -> int:
+async def forget(settings: RedisSettings, sha256: str) -> int:
     """Delete an image's entries, for every bundle and `overlay_text`. Gives their number."""
-    pattern = f"memetag:*:*:{sha256}*"
     try:
-        names = {name async for name in redis.scan_iter(pattern, count=10_000)}
-        return await redis.delete(*names) if names else 0
+        async with connect(settings) as redis:
+            names = {name async for name in redis.scan_iter(f"memetag:*:*:{sha256}*", count=10_000)}
+            return await redis.delete(*names) if names else 0
     except (RedisError, OSError) as error:
         raise SetupError(f"Redis failed ({error}): check --redis-url.") from error
 
@@ -62,8 +62,10 @@ class Cache:
     def __init__(self, redis: Redis, ttl: int) -> None:
         self._redis = redis
         self._ttl = ttl
-        self._reads: Batcher[tuple[str, Loaded], Assessment | Features | None] = Batcher(_BATCH)
-        self._writes: Batcher[tuple[str, Outcome, Loaded], None] = Batcher(_BATCH)
+        self._reads: Batcher[tuple[str, LoadedBundle], Assessment | Features | None] = Batcher(
+            _BATCH
+        )
+        self._writes: Batcher[tuple[str, Outcome, LoadedBundle], None] = Batcher(_BATCH)
         self._resting_until: float | None = None
 
     async def run(self) -> None:
@@ -72,19 +74,21 @@ class Cache:
             tasks.create_task(self._reads.serve(self._read))
             tasks.create_task(self._writes.serve(self._write))
 
-    async def scores(self, keys: Sequence[str], bundle: Loaded) -> dict[str, Assessment]:
+    async def scores(self, keys: Sequence[str], bundle: LoadedBundle) -> dict[str, Assessment]:
         names = {key: _scores(key, bundle) for key in keys}
         stored = await self._fetch(list(names.values()))
         return {k: found for k, name in names.items() if (found := _open(name, stored, _parse))}
 
-    async def get(self, key: str, bundle: Loaded) -> Assessment | Features | None:
+    async def get(self, key: str, bundle: LoadedBundle) -> Assessment | Features | None:
         """The most that is known of a content."""
         return await self._reads.ask((key, bundle))
 
-    async def put(self, key: str, outcome: Outcome, bundle: Loaded) -> None:
+    async def put(self, key: str, outcome: Outcome, bundle: LoadedBundle) -> None:
         await self._writes.ask((key, outcome, bundle))
 
-    async def _read(self, asked: list[tuple[str, Loaded]]) -> list[Assessment | Features | None]:
+    async def _read(
+        self, asked: list[tuple[str, LoadedBundle]]
+    ) -> list[Assessment | Features | None]:
         names = [(_scores(*each), _features(*each)) for each in asked]
         stored = await self._fetch([name for pair in names for name in pair])
         return [
@@ -96,7 +100,7 @@ class Cache:
         values = await self._call(lambda: self._redis.mget(names))
         return dict(zip(names, values, strict=True)) if values else {}
 
-    async def _write(self, entries: list[tuple[str, Outcome, Loaded]]) -> list[None]:
+    async def _write(self, entries: list[tuple[str, Outcome, LoadedBundle]]) -> list[None]:
         pipeline = self._redis.pipeline(transaction=False)
         for key, outcome, bundle in entries:
             values = {_scores(key, bundle): outcome.assessment.model_dump_json().encode()}
@@ -129,11 +133,11 @@ class Cache:
         return reply
 
 
-def _scores(key: str, bundle: Loaded) -> str:
+def _scores(key: str, bundle: LoadedBundle) -> str:
     return f"memetag:scores:{bundle.scores_fingerprint}:{key}"
 
 
-def _features(key: str, bundle: Loaded) -> str:
+def _features(key: str, bundle: LoadedBundle) -> str:
     return f"memetag:features:{bundle.features_fingerprint}:{key}"
 
 

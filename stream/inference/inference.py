@@ -12,7 +12,6 @@ import asyncio
 import logging
 import math
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from memetag.models.budget import HEAVY_MEMORY
@@ -20,9 +19,8 @@ from memetag.models.errors import BadPost, BundleError, SetupError
 from memetag.models.job import Job, Outcome
 from memetag.models.post import Content
 from memetag.stream import metrics
-from memetag.stream.inference.batching import Batcher, Request, Room
-from memetag.stream.inference.model_process import ModelProcess
-from memetag.stream.inference.model_server import Loaded, ModelFailure
+from memetag.stream.inference.batching import Batcher, Limiter, Request
+from memetag.stream.inference.model_process import LoadedBundle, ModelFailure, ModelProcess
 from memetag.stream.settings import WorkerSettings
 
 # A CPU gains nothing from a batch, in which a post would wait for the slowest.
@@ -34,35 +32,25 @@ _CARD_SECONDS = 5
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class _Order:
-    job: Job
-    bundle: Loaded  # under whose fingerprint the job's features were found
-
-    def job_for(self, bundle: Loaded) -> Job:
-        same = bundle.features_fingerprint == self.bundle.features_fingerprint
-        return self.job if same else replace(self.job, features=None)
-
-
-Answer = tuple[Loaded, Outcome | BadPost]
-Batch = list[Request[_Order, Answer]]
+Answer = tuple[LoadedBundle, Outcome | BadPost]  # with the bundle that gave it
+Batch = list[Request[Job, Answer]]
 # Asked at each restart. True if it has started the models on another bundle, with `switch`.
 Switch = Callable[[], Awaitable[bool]]
 
 
 class Inference:
-    current: Loaded
+    current: LoadedBundle
     _process: ModelProcess
-    _batcher: Batcher[_Order, Answer]
+    _batcher: Batcher[Job, Answer]
 
     def __init__(self, settings: WorkerSettings, canary: bytes) -> None:
-        self.shadow: Loaded | None = None
+        self.shadow: LoadedBundle | None = None
         self._settings = settings
         self._canary = Job(content=Content(image=canary))
         # Or each repost of one bad image would cost two restarts.
         self._blamed: dict[str, BadPost] = {}
         # Clear while suspects are tried, when other work could get one of them blamed.
-        self._steady = asyncio.Event()
+        self.steady = asyncio.Event()
 
     async def start(self, settings: WorkerSettings, seconds: float | None = None) -> None:
         """Load the bundle that `settings` name. If that fails, another may be tried."""
@@ -71,20 +59,20 @@ class Inference:
         self._batcher = Batcher(batch, self._settings.batch_wait_ms / 1000)
         self._lanes = _JOBS_FOR_EACH_THREAD * math.ceil(self.current.threads / batch)
         self.capacity = self._lanes * batch  # posts in the model process at once
-        self._heavy: Batcher[_Order, Answer] = Batcher(1)
+        self._heavy: Batcher[Job, Answer] = Batcher(1)
         self._heavy_lanes = self.current.heavy_threads
-        self._heavy_room = Room(self._heavy_lanes, HEAVY_MEMORY)
+        self._heavy_slots = Limiter(self._heavy_lanes, HEAVY_MEMORY)
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         if hasattr(self, "_process"):
             await self._process.kill()
 
     # Bundles
 
-    def held(self, name: str | None) -> Loaded | None:
-        return self._process.bundles.get(name) if name and self._steady.is_set() else None
+    def loaded(self, name: str | None) -> LoadedBundle | None:
+        return self._process.bundles.get(name) if name and self.steady.is_set() else None
 
-    async def load(self, settings: WorkerSettings) -> Loaded | None:
+    async def load(self, settings: WorkerSettings) -> LoadedBundle | None:
         """Load and check one more bundle while posts go on. Raises SetupError or ModelFailure.
 
         None if the process ended meanwhile, which may have been a post's doing.
@@ -101,11 +89,8 @@ class Inference:
         """Use this bundle, in a new process. It loads alone there, so a failure is its own."""
         self.use(await self._new_process(settings, seconds), None)
 
-    async def steady(self) -> None:
-        await self._steady.wait()
-
-    def use(self, current: Loaded, shadow: Loaded | None) -> None:
-        """From the next batch on. Both must be held, and every other bundle is dropped."""
+    def use(self, current: LoadedBundle, shadow: LoadedBundle | None) -> None:
+        """From the next batch on. Both must be loaded, and every other bundle is dropped."""
         if self._blamed and current is not self.current:
             self._blamed.clear()  # the fault may have been the bundle's
         self.current, self.shadow = current, shadow
@@ -114,28 +99,21 @@ class Inference:
 
     # Posts
 
-    async def assess(self, job: Job, bundle: Loaded, memory: int = 0) -> Answer:
-        """`bundle` was current when the job was made. The answer names the one that did it.
-
-        A heavy job comes with the `memory` that its `Heavy` named.
-        """
+    async def assess(self, job: Job, memory: int = 0) -> Answer:
+        """A heavy job comes with the `memory` that its `Heavy` named."""
         if blame := self._blamed.get(job.content.key):
             return self.current, blame
         if job.lane != "heavy":
-            return await self._batcher.ask(_Order(job, bundle))
-        await self._heavy_room.enter(memory)
-        try:
-            return await self._heavy.ask(_Order(job, bundle))
-        finally:
-            self._heavy_room.leave(memory)
+            return await self._batcher.ask(job)
+        with await self._heavy_slots.acquire(memory):
+            return await self._heavy.ask(job)
 
-    async def assess_in_shadow(self, job: Job, bundle: Loaded) -> Answer | None:
+    async def assess_in_shadow(self, job: Job) -> Answer | None:
         """None if the shadow is gone or fails, for which no post is blamed."""
-        if not (shadow := self.shadow) or not self._steady.is_set():
+        if not (shadow := self.shadow) or not self.steady.is_set():
             return None
-        jobs = [_Order(job, bundle).job_for(shadow)]
         try:
-            return shadow, (await self._process.assess(shadow, jobs, in_shadow=True))[0]
+            return shadow, (await self._process.assess(shadow, [job], in_shadow=True))[0]
         except (ModelFailure, SetupError) as failure:
             log.debug("The shadow failed: %s", failure)
             return None
@@ -145,9 +123,9 @@ class Inference:
 
     async def run(self, switch: Switch) -> NoReturn:
         while True:
-            self._steady.set()
+            self.steady.set()
             suspects = await self._until_failure()
-            self._steady.clear()
+            self.steady.clear()
             await self._restart(switch)
             for suspect in suspects:
                 await self._try_alone(suspect, switch)
@@ -156,7 +134,7 @@ class Inference:
         """Serve on every lane. Returns all that was in hand when one of them failed."""
         in_hand: dict[int, Batch] = {}
 
-        async def serve(lane: int, batcher: Batcher[_Order, Answer]) -> NoReturn:
+        async def serve(lane: int, batcher: Batcher[Job, Answer]) -> NoReturn:
             while True:
                 in_hand[lane] = await batcher.take()
                 await self._assess(in_hand[lane])
@@ -176,14 +154,14 @@ class Inference:
             )
         return [request for batch in in_hand.values() for request in batch]
 
-    async def _try_alone(self, suspect: Request[_Order, Answer], switch: Switch) -> None:
+    async def _try_alone(self, suspect: Request[Job, Answer], switch: Switch) -> None:
         try:
             await self._assess([suspect])
         except ModelFailure as failure:
             if await self._restart(switch):  # the fault may have been the old bundle's
                 await self._try_alone(suspect, switch)
                 return
-            content = suspect.item.job.content
+            content = suspect.item.content
             log.warning("The image %s makes the models fail: %s", content.sha256, failure)
             blame = BadPost(failure.code, f"The image makes the models fail: {failure}.")
             self._blamed[content.key] = blame
@@ -194,7 +172,7 @@ class Inference:
     async def _assess(self, batch: Batch) -> None:
         now, bundle = asyncio.get_running_loop().time(), self.current
         metrics.BATCH_SIZE.observe(len(batch))
-        jobs, seconds = [r.item.job_for(bundle) for r in batch], self._settings.batch_timeout
+        jobs, seconds = [request.item for request in batch], self._settings.batch_timeout
         try:
             async with asyncio.timeout(seconds):
                 results = await self._process.assess(bundle, jobs)
@@ -219,18 +197,15 @@ class Inference:
         if await switch():
             return True
         again = await self._new_process(self.current.settings, None)
-        if (again.name, again.scores_fingerprint) != (
-            self.current.name,
-            self.current.scores_fingerprint,
-        ):
+        if again.scores_fingerprint != self.current.scores_fingerprint:
             # Its scores would be cached and published under the old bundle's name.
             raise SetupError("The bundle changed on disk while in use: start the worker again.")
         self._process.bundles[again.name] = self.current  # whose policy stays as it was read
         self.use(self.current, None)
         return False
 
-    async def _new_process(self, settings: WorkerSettings, seconds: float | None) -> Loaded:
-        await self.close()
+    async def _new_process(self, settings: WorkerSettings, seconds: float | None) -> LoadedBundle:
+        await self.aclose()
         self._process = await ModelProcess.start(settings)
         try:
             return await self._load(self._process, settings, seconds)
@@ -242,7 +217,7 @@ class Inference:
 
     async def _load(
         self, process: ModelProcess, settings: WorkerSettings, seconds: float | None
-    ) -> Loaded:
+    ) -> LoadedBundle:
         try:
             async with asyncio.timeout(seconds):
                 return await process.load(settings, self._canary)

@@ -1,4 +1,4 @@
-"""A second opinion on live posts, which reaches the metrics and nothing else."""
+"""A second bundle on live posts, whose decisions reach the metrics and nothing else."""
 
 import asyncio
 from collections import Counter
@@ -7,7 +7,7 @@ from memetag.models.job import Job, Outcome
 from memetag.models.post import Content
 from memetag.stream import metrics
 from memetag.stream.inference.inference import Inference
-from memetag.stream.inference.model_server import Loaded
+from memetag.stream.inference.model_process import LoadedBundle
 
 _STRICTNESS = {"skip": 0, "allow": 0, "review": 1, "block": 2}
 
@@ -18,13 +18,15 @@ class Shadow:
         self._tasks = tasks
         self._in_hand: Counter[str] = Counter()  # by shadow, since one that hangs never answers
 
-    def offer(self, content: Content, outcome: Outcome, bundle: Loaded) -> None:
+    def offer(self, content: Content, outcome: Outcome, bundle: LoadedBundle) -> None:
         """Returns at once. A shadow that falls behind skips images, and delays none.
 
         It also skips those that it would have to decode again at a heavy post's cost.
         """
-        if not (shadow := self._inference.shadow) or not outcome.assessment.text:
-            return  # every bundle skips a picture with no words
+        if not (shadow := self._inference.shadow):
+            return
+        if not (outcome.assessment.text or bundle.scores_wordless or shadow.scores_wordless):
+            return  # both skip it
         if self._in_hand[shadow.name] >= 2 * self._inference.capacity:
             metrics.SHADOW.labels("skipped").inc()
             return
@@ -32,10 +34,10 @@ class Shadow:
         self._tasks.create_task(self._compare(shadow.name, content, outcome, bundle))
 
     async def _compare(
-        self, offered_to: str, content: Content, outcome: Outcome, bundle: Loaded
+        self, offered_to: str, content: Content, outcome: Outcome, bundle: LoadedBundle
     ) -> None:
         job = Job(content=content, features=outcome.features, lane="light")
-        answer = await self._inference.assess_in_shadow(job, bundle)
+        answer = await self._inference.assess_in_shadow(job)
         self._in_hand[offered_to] -= 1
         if not answer or not isinstance(answer[1], Outcome):
             metrics.SHADOW.labels("skipped").inc()

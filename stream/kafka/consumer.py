@@ -1,4 +1,4 @@
-"""Faust's Kafka consumer, made unable to lose a post. Every private hook into Faust is here.
+"""Faust's Kafka consumer, made unable to lose a post.
 
 Stock Faust commits past unfinished records, drops fetched ones in a rebalance, buffers by count
 whatever the size, and never sees the coordinator's errors. Here it keeps the consumer's thread and
@@ -10,36 +10,27 @@ routes records to the agent, while fetching, rebalancing and committing follow a
 import asyncio
 import logging
 import time
-from collections import defaultdict
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
-from typing import Any, TypeVar
 
-import faust
 from aiokafka import TopicPartition, errors
-from faust.app import base
-from faust.transport.drivers import aiokafka as driver
-from faust.types import TP, Message, StreamT
-from mode import CrashingSupervisor
-from mode.threads import WorkerThread
+from faust.types import TP, Message
 
 from memetag.stream import metrics
-from memetag.stream.agents import Posts
-from memetag.stream.kafka import clients as kafka
+from memetag.stream.kafka.clients import new_consumer, new_member, to_record
 from memetag.stream.kafka.group import Fetched, GroupConsumer
-from memetag.stream.kafka.ledger import Ledger, Partition, Ticket
-from memetag.stream.kafka.shares import PATIENCE_SECONDS, Shares, Turn
+from memetag.stream.kafka.hooks import FaustApp, FaustConsumer
+from memetag.stream.kafka.ledger import PATIENCE_SECONDS, FetchPlan, Ledger, Shares, Ticket
+from memetag.stream.kafka.topics import has_commits, partitions_of
 from memetag.stream.settings import WorkerSettings
 from memetag.stream.wire.records import Record
 
-MAX_OPEN_RECORDS = 1024
 _POLL_MS = 200
 _QUICK_POLL_MS = 10  # while a partition waits for room, which may come at any moment
 _COMMIT_SECONDS = 5
 
 log = logging.getLogger(__name__)
-_faust_log = logging.getLogger("faust")  # or its services would chatter under our name
-T = TypeVar("T")
+Drain = Callable[[], Awaitable[None]]  # finishes the posts in hand
 
 
 class Delivery(Message):
@@ -57,63 +48,22 @@ class Delivery(Message):
         return records
 
 
-class App(faust.App):
-    """One agent, which hands the records of the posts and retry topics to `posts`."""
-
-    logger = _faust_log
-
-    class BootStrategy(base.BootStrategy):
-        enable_kafka_producer = False  # `Outbox` has its own, with the consumer's credentials
-
-    def __init__(self, settings: WorkerSettings, posts: Posts, tasks: asyncio.TaskGroup) -> None:
-        self.max_open = max(MAX_OPEN_RECORDS, 2 * posts.seats)
+class App(FaustApp):
+    def __init__(self, settings: WorkerSettings, shares: Shares, drain: Drain) -> None:
         super().__init__(
             settings.group,
-            broker="kafka://unused",  # `_Thread` connects
+            broker="kafka://unused",  # `Consumer` connects
             env_prefix="MEMETAG_FAUST_",  # or it would take another program's BROKER_URL
             loop=asyncio.get_running_loop(),
             key_serializer="raw",
             value_serializer="raw",
             broker_commit_interval=1.0,
-            stream_buffer_maxsize=4 * self.max_open,  # never reached, so Faust never pauses
+            stream_buffer_maxsize=4 * shares.records,  # never reached, so Faust never pauses
             topic_allow_declare=False,
             topic_disable_leader=True,
             web_enabled=False,
         )
-        self.settings = settings
-        self.posts = posts
-        self._lanes: defaultdict[Partition, asyncio.Lock] = defaultdict(asyncio.Lock)
-        topics = self.topic(settings.posts_topic, settings.retries, acks=False, allow_empty=True)
-
-        @self.agent(topics, name="memetag.posts", supervisor_strategy=CrashingSupervisor)
-        async def agent(stream: StreamT[bytes]) -> None:
-            async for event in stream.events():
-                assert isinstance(event.message, Delivery)
-                # Taken from the message, which Faust holds until the next one comes.
-                tasks.create_task(self._admit(event.message.take()))
-
-        self.reader = Consumer(
-            self.transport,
-            callback=self.topics.on_message,
-            on_partitions_revoked=self._on_partitions_revoked,
-            on_partitions_assigned=self._on_partitions_assigned,
-            beacon=self.beacon,
-            loop=self.loop,
-        )
-        self.consumer = self.reader
-
-    async def _admit(self, records: list[tuple[Record, Ticket]]) -> None:
-        """In order within a partition. Partitions wait for room side by side."""
-        ticket = records[0][1]
-        async with self._lanes[ticket.partition]:
-            await self.posts.admit(records)
-        ticket.ledger.admitting[ticket.partition] -= 1
-
-    def _create_directories(self) -> None:
-        """There are no tables to keep, and the working directory may be read-only."""
-
-    async def _wait_for_table_recovery_completed(self) -> bool:
-        return False
+        self.reader = Consumer(self, settings, shares, drain)
 
     async def run(self) -> None:
         """Raises if any of Faust's services crashes."""
@@ -131,58 +81,28 @@ class App(faust.App):
                 await self.stop()
 
 
-class _Daemon(WorkerThread):
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        self.daemon = True  # stuck on a dead broker, it must not keep the process alive
+class Consumer(FaustConsumer):
+    member: GroupConsumer
 
-
-class _Thread(driver.AIOKafkaConsumerThread):
-    Worker = _Daemon
-    logger = _faust_log
-    app: App
-
-    def _create_worker_consumer(self, transport: driver.Transport) -> GroupConsumer:
-        settings = self.app.settings
-        return kafka.new_member(
-            settings,
-            settings.group,
-            rebalance_seconds=settings.drain_timeout + 2 * _COMMIT_SECONDS,
-            auto_offset_reset="none",  # a reset may mean lost posts: see `_recover`
-            max_poll_interval_ms=3600 * 1000,  # slow is not stuck: the monitor tells them apart
-            fetch_max_wait_ms=_POLL_MS,  # a partition that is resumed waits for the fetch in flight
-        )
-
-    async def on_start(self) -> None:
-        await super().on_start()
-        # How long an unread response holds back the next fetch from its broker. By then it has been
-        # read or dropped (see `Turn`), so memory does not grow with the number of partitions.
-        self._ensure_consumer()._fetcher._prefetch_backoff = PATIENCE_SECONDS
-
-
-class Consumer(driver.Consumer):
-    logger = _faust_log
-    app: App
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
+    def __init__(self, app: App, settings: WorkerSettings, shares: Shares, drain: Drain) -> None:
+        # By then a response has been read or dropped (see `FetchPlan`), so memory does not grow
+        # with the number of partitions.
+        super().__init__(app, self._new_member, unread_seconds=PATIENCE_SECONDS)
         self.ledger = Ledger()
         self.on_commit: Callable[[], None] = lambda: None
+        self._settings, self._shares, self._drain = settings, shares, drain
         self._committing = asyncio.Lock()
         self._subscribed = asyncio.Event()
         self._leaving = False
 
-    def _new_consumer_thread(self) -> _Thread:
-        return _Thread(self, loop=self.loop, beacon=self.beacon)
-
-    @property
-    def _kafka(self) -> GroupConsumer:
-        member: GroupConsumer = self._thread._ensure_consumer()
-        return member
-
-    async def _on_thread(self, work: Coroutine[Any, Any, T]) -> T:
-        return await asyncio.wrap_future(
-            asyncio.run_coroutine_threadsafe(work, self._thread.thread_loop)
+    def _new_member(self) -> GroupConsumer:
+        return new_member(
+            self._settings,
+            self._settings.group,
+            rebalance_seconds=self._settings.drain_timeout + 2 * _COMMIT_SECONDS,
+            auto_offset_reset="none",  # a reset may mean lost posts: see `_recover`
+            max_poll_interval_ms=3600 * 1000,  # slow is not stuck: the monitor tells them apart
+            fetch_max_wait_ms=_POLL_MS,  # a partition that is resumed waits for the fetch in flight
         )
 
     # Fetching
@@ -194,18 +114,13 @@ class Consumer(driver.Consumer):
     async def deliver(self) -> None:
         """Feed the agent from each partition that has room, until `leave`."""
         await self._subscribed.wait()
-        shares = Shares(
-            records=self.app.max_open,
-            total_bytes=self.app.posts.image_bytes,
-            retries_topic=self.app.settings.retries,
-        )
         while not self._leaving:
             ledger = self.ledger
             if ledger.closed:
                 await asyncio.sleep(0.05)
                 continue
-            turn = shares.turn(ledger, self._kafka.assignment(), time.monotonic())
-            fetched, positions = await self._on_thread(self._fetch(turn))
+            plan = self._shares.plan(ledger, self.member.assignment(), time.monotonic())
+            fetched, positions = await self.on_thread(self._fetch(plan))
             if (fetched or positions) and not ledger.closed:
                 await ledger.assigned.wait()
             await self._route(ledger, fetched)
@@ -214,21 +129,21 @@ class Consumer(driver.Consumer):
                 for partition, position in positions.items():
                     ledger.reach(partition, position)
 
-    async def _fetch(self, turn: Turn) -> tuple[Fetched, dict[TopicPartition, int]]:
+    async def _fetch(self, plan: FetchPlan) -> tuple[Fetched, dict[TopicPartition, int]]:
         """On the consumer's thread. Some of each partition's records, and the next positions."""
-        member = self._kafka
+        member = self.member
         assigned = member.assignment()
-        member.pause(*(assigned & turn.paused))
-        member.resume(*(assigned - turn.paused))
-        wait_ms = _QUICK_POLL_MS if turn.waiting else _POLL_MS
-        asked = set(assigned - turn.waiting)  # asking for a paused one drops what it had fetched
+        member.pause(*(assigned & plan.paused))
+        member.resume(*(assigned - plan.paused))
+        wait_ms = _QUICK_POLL_MS if plan.waiting else _POLL_MS
+        asked = set(assigned - plan.waiting)  # asking for a paused one drops what it had fetched
         if assigned and not asked:
             await asyncio.sleep(wait_ms / 1000)
             return {}, {}
         fetched: Fetched = {}
         try:
             while more := await member.getmany(
-                *asked, timeout_ms=0 if fetched else wait_ms, max_records=turn.records
+                *asked, timeout_ms=0 if fetched else wait_ms, max_records=plan.records
             ):
                 fetched |= more
                 if not (asked := asked - more.keys()):
@@ -256,7 +171,7 @@ class Consumer(driver.Consumer):
             )
             message.records = [
                 (r, ledger.open(partition, r.source.offset, r.size, r.posted_at))
-                for r in map(kafka.to_record, items)
+                for r in map(to_record, items)
             ]
             ledger.admitting[partition] += 1
             await self.callback(message)
@@ -265,8 +180,8 @@ class Consumer(driver.Consumer):
         """On the consumer's thread. Go on from the oldest record that is left, and say so."""
         where = f"{partition.topic}:{partition.partition}"
         try:
-            await self._kafka.seek_to_beginning(partition)
-            first = await self._kafka.position(partition)
+            await self.member.seek_to_beginning(partition)
+            first = await self.member.position(partition)
         except errors.IllegalStateError:
             return  # it has moved to another worker, which will find the same
         at = {"topic": partition.topic, "partition": partition.partition, "offset": wanted}
@@ -286,15 +201,15 @@ class Consumer(driver.Consumer):
     @property
     def sees_posts(self) -> bool:
         """Without this, an empty assignment is no sign that other workers have the partitions."""
-        return bool(self._kafka.partitions_for_topic(self.app.settings.posts_topic))
+        return bool(self.member.partitions_for_topic(self._settings.posts_topic))
 
     async def positions(self) -> dict[TopicPartition, int]:
         """The next offset to fetch, in each assigned partition."""
 
         async def read() -> dict[TopicPartition, int]:
-            return {p: await self._kafka.position(p) for p in self._kafka.assignment()}
+            return {p: await self.member.position(p) for p in self.member.assignment()}
 
-        return await self._on_thread(read())
+        return await self.on_thread(read())
 
     # Committing
 
@@ -306,8 +221,8 @@ class Consumer(driver.Consumer):
                 return True
             try:
                 async with asyncio.timeout(_COMMIT_SECONDS):
-                    await self._on_thread(
-                        self._kafka.commit({TopicPartition(*p): at for p, at in offsets.items()})
+                    await self.on_thread(
+                        self.member.commit({TopicPartition(*p): at for p, at in offsets.items()})
                     )
             except (TimeoutError, errors.CommitFailedError, errors.IllegalStateError) as error:
                 log.warning("Offsets not committed (%s): posts may repeat", type(error).__name__)
@@ -315,9 +230,6 @@ class Consumer(driver.Consumer):
             ledger.committed(offsets)
             self.on_commit()
             return True
-
-    async def verify_all_partitions_active(self) -> None:
-        """Faust's check reads state that we do not keep. `Monitor` does its job."""
 
     # Rebalancing. Faust's own steps serve tables, and clear queues and seek while records flow.
 
@@ -338,20 +250,21 @@ class Consumer(driver.Consumer):
 
     async def _settle(self) -> bool:
         self.ledger.close()
-        await self.app.posts.drain()
+        await self._drain()
         return await self.commit()
 
 
-async def commit_start(settings: WorkerSettings, partitions: list[TopicPartition]) -> None:
+async def commit_start(settings: WorkerSettings) -> None:
     """Give a new group its starting offsets at once.
 
     With `latest` and nothing committed, each restart would skip to the end again. A group with any
     commit is not new: it reads a partition that it has never seen from the beginning.
     """
-    async with kafka.new_consumer(settings, group_id=settings.group) as consumer:
-        for partition in partitions:
-            if await consumer.committed(partition) is not None:
-                return
+    inputs = [settings.posts_topic, settings.retries]
+    if await has_commits(settings, settings.group, inputs):
+        return
+    partitions = await partitions_of(settings, inputs)
+    async with new_consumer(settings, group_id=settings.group) as consumer:
         offsets = await consumer.beginning_offsets(partitions)
         if settings.start == "latest":
             posts = [p for p in partitions if p.topic == settings.posts_topic]

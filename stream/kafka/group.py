@@ -3,26 +3,34 @@
 A fetch or a commit names a topic only by its name. So a member that slept while the topic was
 deleted and made again would go on from its old offsets, and commit them. Here each commit carries
 the topic's id, and an offset that was committed under another id is not used.
+Ids came with version 10 of the metadata request (Kafka 2.8), which aiokafka does not speak.
 """
 
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition, errors
+from aiokafka import ConsumerRecord, TopicPartition, errors
 from aiokafka.consumer.subscription_state import Assignment
+from aiokafka.protocol import types
+from aiokafka.protocol.api import Request, RequestStruct, Response
+from aiokafka.protocol.metadata import MetadataRequest_v4
+from aiokafka.protocol.types import Boolean, CompactArray, Int16, Int32, Schema
 
-from memetag.stream.kafka.topic_ids import remade, topic_ids
+from memetag.stream.kafka.hooks import KafkaConsumer
 
-_CHECK_SECONDS = 1
+_CHECK_SECONDS, _ANSWER_SECONDS = 1, 5
+_TEXT = types.CompactString("utf-8")
+_UUID = Schema(("high", types.Int64), ("low", types.Int64))
+_TAGS = ("tags", types.TaggedFields)
 
 log = logging.getLogger(__name__)
 Fetched = dict[TopicPartition, list[ConsumerRecord]]
 
 
-class GroupConsumer(AIOKafkaConsumer):  # type: ignore[misc]
+class GroupConsumer(KafkaConsumer):
     """Read it with `getmany`. A partition with no usable commit is read from its beginning."""
 
     def __init__(self, **options: Any) -> None:
@@ -54,14 +62,12 @@ class GroupConsumer(AIOKafkaConsumer):  # type: ignore[misc]
 
     @property
     def _trusted(self) -> bool:
-        rebalancing = self._subscription.reassignment_in_progress
-        return bool(self._placed and self._placed.active and not (rebalancing or self._outdated))
+        in_doubt = self.rebalancing or self._outdated
+        return bool(self._placed and self._placed.active and not in_doubt)
 
     async def _verify(self) -> bool:
         """Whether what was just fetched is to be used. If not, it will be fetched again."""
-        subscription = self._subscription.subscription
-        assignment = subscription and subscription.assignment
-        if assignment and assignment is not self._placed:
+        if (assignment := self.current_assignment) and assignment is not self._placed:
             await self._place(assignment)
             return False
         if self._trusted and time.monotonic() > self._checked_at + _CHECK_SECONDS:
@@ -74,7 +80,7 @@ class GroupConsumer(AIOKafkaConsumer):  # type: ignore[misc]
             await asyncio.sleep(0.2)
             if not assignment.active:  # as follows when a topic is gone
                 return
-        commits = await self._coordinator.fetch_committed_offsets(list(assignment.tps))
+        commits = await self.commits(assignment.tps)
         if not assignment.active:
             return
         usable = {p: c for p, c in commits.items() if not remade(c.metadata or "", ids[p.topic])}
@@ -93,5 +99,86 @@ class GroupConsumer(AIOKafkaConsumer):  # type: ignore[misc]
                     name,
                 )
                 self._outdated = True
-                self._coordinator.request_rejoin()
+                self.rejoin()
         self._checked_at = time.monotonic()
+
+
+async def topic_ids(consumer: KafkaConsumer, names: Collection[str]) -> dict[str, str] | None:
+    """CLUSTER/TOPIC for those that exist, or "" from a broker without ids. None for no answer."""
+    try:
+        async with asyncio.timeout(_ANSWER_SECONDS):
+            response = await consumer.ask_any_broker(_MetadataRequest(names))
+    except (TimeoutError, errors.KafkaError):
+        return None
+    found = [topic for topic in response.to_object()["topics"] if not topic["error_code"]]
+    return {topic["topic"]: _text(response.cluster_id, topic.get("id")) for topic in found}
+
+
+def remade(before: str, now: str) -> bool:
+    """Ids of two clusters say nothing: a mirror copies a group's commits to another cluster."""
+    same_cluster = before.rpartition("/")[0] == now.rpartition("/")[0]
+    return "/" in before and "/" in now and same_cluster and before != now
+
+
+def _text(cluster: str, uuid: dict[str, int] | None) -> str:
+    if not uuid or not any(uuid.values()):
+        return ""
+    return f"{cluster}/{uuid['high'] % 2**64:016x}{uuid['low'] % 2**64:016x}"
+
+
+class _ResponseV10(Response):  # type: ignore[misc]
+    API_KEY = 3
+    API_VERSION = 10
+    _BROKER = (("node", Int32), ("host", _TEXT), ("port", Int32), ("rack", _TEXT), _TAGS)
+    _PARTITION = (
+        ("error_code", Int16),
+        *((name, Int32) for name in ("partition", "leader", "leader_epoch")),
+        *((name, CompactArray(Int32)) for name in ("replicas", "in_sync", "offline")),
+        _TAGS,
+    )
+    _TOPIC = (
+        ("error_code", Int16),
+        ("topic", _TEXT),
+        ("id", _UUID),
+        ("is_internal", Boolean),
+        ("partitions", CompactArray(*_PARTITION)),
+        ("authorized_operations", Int32),
+        _TAGS,
+    )
+    SCHEMA = Schema(
+        ("throttle_time_ms", Int32),
+        ("brokers", CompactArray(*_BROKER)),
+        ("cluster_id", _TEXT),
+        ("controller_id", Int32),
+        ("topics", CompactArray(*_TOPIC)),
+        ("authorized_operations", Int32),
+        _TAGS,
+    )
+
+
+class _RequestV10(RequestStruct):  # type: ignore[misc]
+    FLEXIBLE_VERSION = True
+    API_KEY = 3
+    API_VERSION = 10
+    RESPONSE_TYPE = _ResponseV10
+    SCHEMA = Schema(
+        ("topics", CompactArray(("id", _UUID), ("topic", _TEXT), _TAGS)),
+        ("allow_auto_topic_creation", Boolean),
+        ("include_cluster_authorized_operations", Boolean),
+        ("include_topic_authorized_operations", Boolean),
+        _TAGS,
+    )
+
+
+class _MetadataRequest(Request[MetadataRequest_v4 | _RequestV10]):  # type: ignore[misc]
+    """aiokafka builds the latest of these versions that the broker speaks."""
+
+    API_KEY = 3
+
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = list(names)
+
+    def build(self, version: Any) -> Any:
+        if version is MetadataRequest_v4:
+            return version(self._names, False)
+        return version([((0, 0), name, {}) for name in self._names], False, False, False, {})

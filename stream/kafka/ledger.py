@@ -1,9 +1,15 @@
-"""Which offsets may be committed: in each partition, the end of the finished prefix."""
+"""The records in hand: which offsets may be committed, and which partitions may fetch more."""
 
 import asyncio
 from collections import Counter, defaultdict, deque
-from dataclasses import dataclass
+from collections.abc import Set
+from dataclasses import dataclass, field
 from datetime import datetime
+
+MAX_OPEN_RETRIES = 4096  # beside the posts; each waits until it is due and its host has room
+PATIENCE_SECONDS = 0.5
+_MOST_RECORDS, _FEWEST_RECORDS = 256, 32
+_DELIVERIES = 2  # one that is being admitted, and the next
 
 Partition = tuple[str, int]
 
@@ -21,8 +27,9 @@ class Ticket:
 
 
 class Ledger:
-    """Lasts for one assignment of partitions, so that late work cannot move the next one's offsets.
+    """In each partition, what may be committed is the end of the finished prefix.
 
+    It lasts for one assignment of partitions, so that late work cannot move the next one's offsets.
     Offsets need not be consecutive: compaction and transactions leave gaps.
     """
 
@@ -77,3 +84,39 @@ class Ledger:
 
     def unfinished(self) -> list[Ticket]:
         return [t for tickets in self._tickets.values() for t in tickets if not t.finished]
+
+
+@dataclass(frozen=True, kw_only=True)
+class FetchPlan:
+    records: int  # the most to take from each partition
+    waiting: Set[Partition]  # these have no room yet; what the client has fetched for them is kept
+    paused: Set[Partition]  # these have had none for a while; it is dropped, to bound memory
+
+
+@dataclass(kw_only=True)
+class Shares:
+    """One partition may fill the worker's limits. The others may then go over them by a share."""
+
+    records: int
+    total_bytes: int
+    retries_topic: str
+    _full_since: dict[Partition, float] = field(default_factory=dict)
+
+    def plan(self, ledger: Ledger, assigned: Set[Partition], now: float) -> FetchPlan:
+        share = max(_FEWEST_RECORDS, min(_MOST_RECORDS, self.records // max(1, len(assigned))))
+        retries = sum(n for p, n in ledger.open_records.items() if p[0] == self.retries_topic)
+        too_many_retries = retries >= MAX_OPEN_RETRIES
+        too_many_posts = ledger.open_records.total() - retries >= self.records
+
+        def is_full(partition: Partition) -> bool:
+            in_hand = ledger.open_records[partition]
+            too_many = too_many_retries if partition[0] == self.retries_topic else too_many_posts
+            return (
+                ledger.admitting[partition] >= _DELIVERIES
+                or (too_many and in_hand >= share)
+                or ledger.open_bytes >= self.total_bytes * (1 if in_hand else 2)
+            )
+
+        self._full_since = {p: self._full_since.get(p, now) for p in assigned if is_full(p)}
+        paused = {p for p, since in self._full_since.items() if now - since > PATIENCE_SECONDS}
+        return FetchPlan(records=share, waiting=self._full_since.keys() - paused, paused=paused)

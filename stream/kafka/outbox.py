@@ -7,14 +7,15 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from aiokafka import AIOKafkaProducer, errors
+from pydantic_core import to_json
 
-from memetag.models.errors import BadPost, SetupError
+from memetag.models.bank.entry import Entry, Removal
+from memetag.models.errors import SetupError
 from memetag.models.verdict import FLAGGED, Verdict
-from memetag.stream import logs, metrics
-from memetag.stream.bank.decisions import Change
+from memetag.stream import metrics
 from memetag.stream.settings import TopicSettings
 from memetag.stream.wire.parser import MAX_ID_CHARS
-from memetag.stream.wire.records import Headers, Record, Trail
+from memetag.stream.wire.records import Headers, History, Record
 
 TOO_LARGE = (errors.MessageSizeTooLargeError, errors.RecordListTooLargeError)
 
@@ -31,48 +32,44 @@ class Outbox:
     def __init__(self, producer: AIOKafkaProducer, topics: TopicSettings) -> None:
         self._producer = producer
         self._topics = topics
-        self._turn = asyncio.Semaphore(32)
+        self._senders = asyncio.Semaphore(32)
 
     async def publish(self, judged: Sequence[tuple[Verdict, Record]]) -> None:
         started = time.monotonic()
         everything, flagged = [], []
         for verdict, record in judged:
-            message = _Message(verdict.id.encode(), _to_json(verdict), record.trace)
+            message = _Message(verdict.id.encode(), to_json(verdict), record.trace)
             everything.append(message)
             if verdict.decision in FLAGGED:
                 flagged.append(message)
             if verdict.error:
-                await self._dead_letter(record, id=verdict.id, **dict(verdict.error))
-                log.warning(
-                    "Dead-lettered a post: %s", verdict.error.code, extra=logs.about(record)
-                )
+                await self.dead_letter(record, id=verdict.id, **dict(verdict.error))
+                log.warning("Dead-lettered a post: %s", verdict.error.code, extra=record.for_log())
         # The verdicts go last, so whoever sees one can count on finding the rest.
         await self._must_send(self._topics.flagged_topic, flagged)
         await self._must_send(self._topics.verdicts_topic, everything)
         metrics.count([verdict for verdict, _ in judged], time.monotonic() - started)
         if log.isEnabledFor(logging.DEBUG):
             for verdict, record in judged:
-                log.debug("Judged a post: %s", verdict.decision, extra=logs.about(record))
+                log.debug("Judged a post: %s", verdict.decision, extra=record.for_log())
 
-    async def retry(self, record: Record, trail: Trail) -> bool:
+    async def retry(self, record: Record, history: History) -> bool:
         """False if the record is too large for the retry topic."""
-        message = _Message(record.key, record.value, trail.headers(record.headers))
+        message = _Message(record.key, record.value, history.headers(record.headers))
         return not await self._send(self._topics.retries, [message])
 
-    async def refuse(self, feedback: Record, problem: BadPost) -> None:
-        await self._dead_letter(feedback, code=problem.code, message=problem.message)
-
-    async def bank(self, changes: Sequence[Change]) -> None:
+    async def bank(self, changes: Sequence[Entry | Removal]) -> None:
         messages = [_Message(change.key.encode(), change.to_bytes()) for change in changes]
         await self._must_send(self._topics.bank_topic, messages)
 
-    async def _dead_letter(self, record: Record, **cause: str) -> None:
-        topic, trail = self._topics.dead_letters_topic, Trail.start(record).model_copy(update=cause)
-        if await self._send(
-            topic, [_Message(record.key, record.value, trail.headers(record.headers))]
-        ):
+    async def dead_letter(self, record: Record, **cause: str) -> None:
+        """`cause` holds fields of `History`. A record that is too large is only pointed at."""
+        topic = self._topics.dead_letters_topic
+        history = History.start(record).model_copy(update=cause)
+        whole = _Message(record.key, record.value, history.headers(record.headers))
+        if await self._send(topic, [whole]):
             key = record.key if len(record.key or b"") <= MAX_ID_CHARS else None
-            pointer = trail.model_copy(update={"pointer": True})
+            pointer = history.model_copy(update={"pointer": True})
             await self._must_send(topic, [_Message(key, b"", pointer.headers(record.trace))])
 
     async def _must_send(self, topic: str, messages: Sequence[_Message]) -> None:
@@ -110,7 +107,7 @@ class Outbox:
         """Those that failed."""
         sent, failed = [], []
         # When a batch fills, aiokafka wakes every waiting sender to let a few of them in.
-        async with self._turn:
+        async with self._senders:
             for message in messages:
                 key, value, headers = message
                 if key is None and value is None:
@@ -127,7 +124,3 @@ class Outbox:
             except errors.KafkaError as error:
                 failed.append((message, error))
         return failed
-
-
-def _to_json(verdict: Verdict) -> bytes:
-    return verdict.__pydantic_serializer__.to_json(verdict)

@@ -1,32 +1,25 @@
-"""How memetag makes each topic, and how one that exists compares."""
+"""How memetag makes each topic, how one that exists compares, and reading one whole."""
 
-from collections.abc import Iterator, Mapping
+import asyncio
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
-from pydantic import Field
+from aiokafka import TopicPartition, errors
+from aiokafka.admin import AIOKafkaAdminClient, NewTopic
+from aiokafka.admin.config_resource import ConfigResource
 
-from memetag.models.settings import Settings
-from memetag.stream.settings import MAX_MESSAGE_BYTES, TopicSettings
+from memetag.models.errors import SetupError
+from memetag.stream.kafka.clients import REQUEST_SECONDS, new_admin, new_consumer, to_record
+from memetag.stream.settings import MAX_MESSAGE_BYTES, KafkaSettings, LayoutSettings, TopicSettings
+from memetag.stream.wire.records import Record
 
 KAFKA_MESSAGE_BYTES = 1_048_588  # Kafka's own default
 BROKERS_CHOICE = -1
 
 _DAY_MS = 86_400_000
 _NEVER_MS = 2**63 - 1
-
-
-class LayoutSettings(Settings):
-    partitions: int | None = Field(
-        default=None,
-        ge=1,
-        le=10_000,
-        description="For each topic but the bank, and so the most workers that can share the "
-        "posts. By default, the broker's.",
-    )
-    replication: int | None = Field(
-        default=None, ge=1, le=100, description="Copies of each. By default, the broker's."
-    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -126,11 +119,8 @@ def plan(settings: TopicSettings, name: str, layout: LayoutSettings) -> Topic:
 
 
 def differences(found: Topic, planned: Topic) -> Iterator[str]:
-    counts = {
-        "partitions": (found.partitions, planned.partitions),
-        "replication": (found.replication, planned.replication),
-    }
-    for what, (has, wanted) in counts.items():
+    for what in ("partitions", "replication"):
+        has, wanted = getattr(found, what), getattr(planned, what)
         if wanted not in (has, BROKERS_CHOICE):
             yield f"{what} is {has}, not {wanted}"
     if not found.configs:
@@ -139,3 +129,115 @@ def differences(found: Topic, planned: Topic) -> Iterator[str]:
     for config, value in planned.configs.items():
         if found.configs.get(config) != value:
             yield f"{config} is {found.configs.get(config)}, not {value}"
+
+
+async def partitions_of(settings: KafkaSettings, topics: Sequence[str]) -> list[TopicPartition]:
+    """Every partition of the topics. A missing topic is an error, and is never created."""
+    async with new_admin(settings) as admin:
+        found = await _visible(admin)
+    for topic in topics:
+        if topic not in found:
+            raise SetupError(
+                f"Kafka at {settings.brokers} has no topic {topic} that this client may see: "
+                "create it, or correct the topic's setting."
+            )
+    return [TopicPartition(topic, p["partition"]) for topic in topics for p in found[topic]]
+
+
+async def has_commits(settings: KafkaSettings, group: str, topics: Sequence[str]) -> bool:
+    partitions = await partitions_of(settings, topics)
+    async with new_consumer(settings, group_id=group) as consumer:
+        return any([await consumer.committed(p) is not None for p in partitions])
+
+
+async def describe_topics(settings: KafkaSettings, topics: Sequence[str]) -> dict[str, Topic]:
+    """Those that exist, as the broker has them now."""
+    async with new_admin(settings) as admin:
+        found = await _visible(admin)
+        names = [name for name in topics if name in found]
+        responses = await admin.describe_configs([ConfigResource("topic", n) for n in names])
+    configs: dict[str, dict[str, str]] = {}
+    for code, reason, _, name, entries in (r for each in responses for r in each.resources):
+        if code and errors.for_code(code) is not errors.TopicAuthorizationFailedError:
+            raise errors.for_code(code)(reason)
+        configs[name] = {config: value for config, value, *_ in entries if value is not None}
+    return {
+        name: Topic(
+            name=name,
+            partitions=len(found[name]),
+            replication=min(len(p["replicas"]) for p in found[name]),
+            leaderless=sum(p["leader"] < 0 for p in found[name]),
+            configs=configs[name],
+        )
+        for name in names
+    }
+
+
+async def read_topic(
+    settings: KafkaSettings, topic: str, *, from_start: bool = True, follow: bool = False
+) -> AsyncGenerator[Record, None]:
+    """Read outside any group. Without `follow`, up to where the topic ends now."""
+    partitions = await partitions_of(settings, [topic])
+    start = "earliest" if from_start else "latest"
+    async with new_consumer(settings, auto_offset_reset=start) as consumer:
+        ends = await consumer.end_offsets(partitions)
+        consumer.assign(partitions)
+        while follow or any([await consumer.position(p) < end for p, end in ends.items()]):
+            for partition, fetched in (await consumer.getmany(timeout_ms=500)).items():
+                for item in fetched:
+                    if follow or item.offset < ends[partition]:
+                        yield to_record(item)
+
+
+async def create_topics(
+    settings: KafkaSettings, topics: Sequence[str], layout: LayoutSettings | None = None
+) -> list[str]:
+    """Create those that are missing, and leave the others as they are. Returns their names."""
+    layout = layout or LayoutSettings.model_construct()
+    async with new_admin(settings) as admin:
+        missing = sorted(set(topics) - set(await admin.list_topics()))
+        if not missing:
+            return []
+        bank = settings.bank_topic
+        lost = bank in missing and not layout.new_bank and await _had_a_bank(settings, admin)
+        if lost and bank not in await admin.list_topics():  # another worker may just have made it
+            raise SetupError(
+                f"The group {settings.group} has used a bank, but {bank} is deleted or hidden by "
+                "ACLs. To start with no decisions, run `memetag topics create --new-bank`."
+            )
+        response = await admin.create_topics([_new(plan(settings, n, layout)) for n in missing])
+        for name, code, reason in response.topic_errors:
+            if code and errors.for_code(code) is not errors.TopicAlreadyExistsError:
+                cause = errors.for_code(code)
+                fix = "create it, or correct the topic's setting"
+                if cause is errors.InvalidReplicationFactorError:
+                    fix = "give `memetag topics create` a lower --replication"
+                raise SetupError(
+                    f"Cannot create the topic {name} ({reason or cause.message}): {fix}."
+                )
+        # Brokers hear of a topic a moment after the controller has made it, and serve it later yet.
+        for _ in range(REQUEST_SECONDS * 10):
+            if set(missing) <= set(await admin.list_topics()):
+                break
+            await asyncio.sleep(0.1)
+    async with new_consumer(settings) as consumer:
+        await consumer.end_offsets(await partitions_of(settings, missing))
+    return missing
+
+
+async def _had_a_bank(settings: KafkaSettings, admin: AIOKafkaAdminClient) -> bool:
+    """Only a worker with a bank commits in the feedback topic, and it does so even at offset 0."""
+    if settings.feedback_topic not in await admin.list_topics():
+        return False
+    return await has_commits(settings, settings.feedback_group, [settings.feedback_topic])
+
+
+def _new(topic: Topic) -> NewTopic:
+    # aiokafka takes the broker's choice only beside an empty assignment, and a number only without.
+    assignment: object = {} if BROKERS_CHOICE in (topic.partitions, topic.replication) else None
+    return NewTopic(topic.name, topic.partitions, topic.replication, assignment, topic.configs)
+
+
+async def _visible(admin: AIOKafkaAdminClient) -> dict[str, list[dict[str, Any]]]:
+    # Asked for a topic by name, the admin client would still have the broker create it.
+    return {topic["topic"]: topic["partitions"] for topic in await admin.describe_topics()}

@@ -13,12 +13,12 @@ from aiokafka import AIOKafkaProducer
 from memetag.models.errors import BadPost
 from memetag.models.images.files import read_image
 from memetag.models.verdict import Verdict
-from memetag.stream.inference.batching import Room
-from memetag.stream.kafka import clients as kafka
+from memetag.stream.inference.batching import Limiter, Slot
+from memetag.stream.kafka.clients import new_producer
 from memetag.stream.kafka.outbox import TOO_LARGE
+from memetag.stream.kafka.topics import partitions_of, read_topic
 from memetag.stream.settings import MAX_MESSAGE_BYTES, KafkaSettings
 from memetag.stream.wire.parser import is_json
-from memetag.stream.wire.records import Record
 
 _ADDED_FIELDS = {"overlay_text": None}  # a topic still holds verdicts of 0.2.0, which lack these
 
@@ -33,10 +33,10 @@ async def submit(
     as_json: bool = False,
 ) -> None:
     """Post each file under its name. `report` hears when the broker has it, or why it has not."""
-    await kafka.partitions(settings, [settings.posts_topic])
-    room = Room(64, MAX_MESSAGE_BYTES)
+    await partitions_of(settings, [settings.posts_topic])
+    slots = Limiter(64, MAX_MESSAGE_BYTES)
 
-    async def send(producer: AIOKafkaProducer, name: str, value: bytes) -> None:
+    async def send(producer: AIOKafkaProducer, name: str, value: bytes, slot: Slot) -> None:
         try:
             await producer.send_and_wait(settings.posts_topic, value, name.encode())
         except TOO_LARGE:
@@ -44,9 +44,9 @@ async def submit(
             report(name, BadPost("too_large", f"Too large for {settings.posts_topic}: {fix}."))
         else:
             report(name, None)
-        room.leave(len(value))
+        slot.close()
 
-    async with kafka.new_producer(settings) as producer, asyncio.TaskGroup() as sending:
+    async with new_producer(settings) as producer, asyncio.TaskGroup() as sending:
         for name, file in files:
             try:
                 value = await asyncio.to_thread(read_image, file)
@@ -57,31 +57,14 @@ async def submit(
             if is_json(value) or (as_json and value):
                 post = {"id": name, "image_base64": base64.b64encode(value).decode()}
                 value = json.dumps(post).encode()
-            await room.enter(len(value))
-            sending.create_task(send(producer, name, value))
-
-
-async def records(
-    settings: KafkaSettings, topic: str, *, from_start: bool = True, follow: bool = False
-) -> AsyncGenerator[Record, None]:
-    """Read outside any group. Without `follow`, up to where the topic ends now."""
-    partitions = await kafka.partitions(settings, [topic])
-    start = "earliest" if from_start else "latest"
-    async with kafka.new_consumer(settings, auto_offset_reset=start) as consumer:
-        ends = await consumer.end_offsets(partitions)
-        consumer.assign(partitions)
-        while follow or any([await consumer.position(p) < end for p, end in ends.items()]):
-            for partition, fetched in (await consumer.getmany(timeout_ms=500)).items():
-                for item in fetched:
-                    if follow or item.offset < ends[partition]:
-                        yield kafka.to_record(item)
+            sending.create_task(send(producer, name, value, await slots.acquire(len(value))))
 
 
 async def verdicts(
     settings: KafkaSettings, topic: str, *, from_start: bool = True, follow: bool = False
 ) -> AsyncGenerator[Verdict, None]:
-    async with aclosing(records(settings, topic, from_start=from_start, follow=follow)) as found:
-        async for record in found:
+    async with aclosing(read_topic(settings, topic, from_start=from_start, follow=follow)) as read:
+        async for record in read:
             try:
                 yield Verdict.model_validate(_ADDED_FIELDS | json.loads(record.value or b""))
             except (ValueError, TypeError, RecursionError):

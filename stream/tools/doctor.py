@@ -1,10 +1,9 @@
 """Checks what a worker needs. A check that fails stops only those that depend on it."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from redis.exceptions import AuthenticationError, RedisError, ResponseError
 
@@ -14,28 +13,28 @@ from memetag.models.job import Job
 from memetag.models.policy import Policy
 from memetag.models.post import Content
 from memetag.stream.inference import cache
-from memetag.stream.kafka import clients as kafka
-from memetag.stream.settings import WorkerSettings
-from memetag.stream.tools.doctor_topics import Level, judge_topic
+from memetag.stream.kafka import clients
+from memetag.stream.kafka.clients import check_brokers
+from memetag.stream.kafka.topics import Topic, describe_topics, holds_images, size_limit
+from memetag.stream.settings import TopicSettings, WorkerSettings
 
 _PATIENCE_SECONDS = 10
+_VERDICT_BYTES = 1_000_000  # the largest verdict, or dead letter without its image
 
 T = TypeVar("T")
+# A fault stops a worker or loses something. A warning may be a choice.
+Level = Literal["ok", "warning", "fault"]
+Remark = tuple[Level, str]
 
 
-@dataclass(frozen=True)
-class Finding:
-    """A fault stops a worker or loses something. A warning may be a choice."""
+def examine(settings: WorkerSettings, canary: bytes | None) -> Iterator[tuple[Level, str, str]]:
+    """Each remark's level, subject and text. It changes nothing on a server.
 
-    level: Level
-    subject: str
-    text: str
-
-
-def examine(settings: WorkerSettings, canary: bytes | None = None) -> Iterator[Finding]:
-    """Changes nothing on a server. With a `canary`, it also loads the models and judges that."""
-    checks: dict[str, Callable[[WorkerSettings], Iterator[Finding]]] = {
+    With a `canary`, it also loads the models and judges that.
+    """
+    checks: dict[str, Callable[[WorkerSettings], Iterator[Remark]]] = {
         "kafka": _kafka,
+        "topic": _topics,
         "redis": _redis,
         "registry": _registry,
         "bundle": _bundle,
@@ -44,37 +43,78 @@ def examine(settings: WorkerSettings, canary: bytes | None = None) -> Iterator[F
     }
     if canary:
         checks["models"] = lambda settings: _models(settings, canary)
-    told = set()
+    faults: dict[str, str] = {}
     for subject, check in checks.items():
+        if subject == "topic" and "kafka" in faults:
+            continue
         try:
-            yield from check(settings)
+            yield from ((level, subject, text) for level, text in check(settings))
         except MemetagError as error:
-            if str(error) not in told:  # a broken registry also fails the bundle and the models
-                yield Finding("fault", subject, str(error))
-            told.add(str(error))
+            if str(error) not in faults.values():  # a broken registry also fails the bundle
+                yield "fault", subject, str(error)
+            faults[subject] = str(error)
 
 
-def _kafka(settings: WorkerSettings) -> Iterator[Finding]:
-    def ask(question: Coroutine[None, None, T]) -> T:
-        with kafka.explained(settings):
-            return _in_time(question, f"Kafka at {settings.brokers}", "--brokers and --kafka-tls")
-
-    brokers = ask(kafka.check_brokers(settings))
-    yield Finding("ok", "kafka", f"{settings.brokers}, brokers {brokers}")
-    bank, with_bank = settings.bank_topic, settings.use_bank
-    if with_bank and not settings.bank_required and ask(kafka.is_absent(settings, bank)):
-        with_bank = False
-        risk = "A worker that cannot make it applies no moderator's decision"
-        fix = "Run `memetag topics create`"
-        yield Finding("warning", "topic", f"{bank}: does not exist. {risk}. {fix}.")
-    names = settings.topics if with_bank else [settings.posts_topic, *settings.outputs]
-    found = ask(kafka.describe_topics(settings, names))
-    for name in names:
-        for level, text in judge_topic(settings, found.get(name), brokers):
-            yield Finding(level, "topic", f"{name}: {text}")
+def _kafka(settings: WorkerSettings) -> Iterator[Remark]:
+    yield "ok", f"{settings.brokers}, brokers {_ask_kafka(settings, check_brokers(settings))}"
 
 
-def _redis(settings: WorkerSettings) -> Iterator[Finding]:
+def _topics(settings: WorkerSettings) -> Iterator[Remark]:
+    brokers = _ask_kafka(settings, check_brokers(settings))
+    found = _ask_kafka(settings, describe_topics(settings, settings.topics_in_use))
+    for name in settings.topics_in_use:
+        for level, text in check_topic(settings, found.get(name), brokers):
+            yield level, f"{name}: {text}"
+
+
+def check_topic(settings: TopicSettings, topic: Topic | None, brokers: int) -> list[Remark]:
+    """Only what would harm a worker. Much may differ from memetag's own settings."""
+    if topic is None:
+        fix = "Run `memetag topics create`, or correct its setting."
+        return [("fault", f"is missing, or hidden by ACLs. {fix}")]
+    remarks = list(_layout(settings, topic, brokers))
+    if topic.configs:
+        remarks += [*_size(settings, topic), *_keeping(settings, topic)]
+    else:
+        remarks.append(("warning", "its limits cannot be read. Grant DescribeConfigs on it."))
+    return remarks or [("ok", str(topic))]
+
+
+def _layout(settings: TopicSettings, topic: Topic, brokers: int) -> Iterator[Remark]:
+    if topic.leaderless:
+        yield "fault", f"{topic.leaderless} partitions have no leader. Start their brokers."
+    if topic.replication == 1 and brokers > 1:
+        yield "warning", "has one copy, which a lost broker takes with it. Add replicas."
+    if topic.name == settings.posts_topic and topic.partitions == 1:
+        yield "warning", "has one partition, so only one worker can read it. Add partitions."
+
+
+def _size(settings: TopicSettings, topic: Topic) -> Iterator[Remark]:
+    has, wanted = topic.max_message_bytes, size_limit(settings, topic.name)
+    told = f"takes records of only {has:,} bytes"
+    inputs = (settings.posts_topic, settings.feedback_topic)  # their limit is the producer's affair
+    if has < _VERDICT_BYTES and topic.name not in inputs:
+        yield "fault", f"{told}. Set max.message.bytes={wanted}."
+    elif has < wanted and holds_images(settings, topic.name):
+        yield "warning", f"{told}. For the largest images, set max.message.bytes={wanted}."
+
+
+def _keeping(settings: TopicSettings, topic: Topic) -> Iterator[Remark]:
+    if topic.name == settings.bank_topic:
+        if topic.deletes:
+            yield "fault", "retention deletes moderators' decisions. Set cleanup.policy=compact."
+        elif topic.compaction_lag is None:
+            fix = "Set cleanup.policy=compact and max.compaction.lag.ms."
+            yield "warning", f"a removed entry may stay on disk. {fix}"
+    elif "compact" in topic.cleanup and holds_images(settings, topic.name):
+        yield "fault", "compaction drops records that share a key. Set cleanup.policy=delete."
+    elif topic.retention is None:
+        yield "warning", "keeps records for ever. Set cleanup.policy=delete and retention.ms."
+    elif topic.name == settings.posts_topic and topic.limited_in_size:
+        yield "warning", "a backlog over retention.bytes is deleted unjudged. Check that it fits."
+
+
+def _redis(settings: WorkerSettings) -> Iterator[Remark]:
     redis = cache.connect(settings)
     given = redis.connection_pool.connection_kwargs  # the URL itself may hold a password
     where = given.get("path") or f"{given.get('host')}:{given.get('port', 6379)}"
@@ -93,7 +133,7 @@ def _redis(settings: WorkerSettings) -> Iterator[Finding]:
                 return None
 
     try:
-        info = _in_time(memory(), f"Redis at {where}", "--redis-url")
+        info = asyncio.run(_in_time(memory(), f"Redis at {where}", "--redis-url"))
     except AuthenticationError:
         raise SetupError(f"Redis at {where} refuses the login: check --redis-url.") from None
     except ResponseError as error:
@@ -107,16 +147,16 @@ def _redis(settings: WorkerSettings) -> Iterator[Finding]:
             "Workers judge without it, but read every repost again."
         ) from error
     if info is None or "maxmemory" not in info:
-        yield Finding("warning", "redis", f"{where} hides its limits. Check that it has maxmemory.")
+        yield "warning", f"{where} hides its limits. Check that it has maxmemory."
     elif not info["maxmemory"] or info.get("maxmemory_policy") == "noeviction":
         fix = "Set maxmemory, and maxmemory-policy allkeys-lru."
-        yield Finding("warning", "redis", f"{where} never makes room for new entries. {fix}")
+        yield "warning", f"{where} never makes room for new entries. {fix}"
     else:
         used = f"{info['used_memory'] / 2**20:.0f} of {info['maxmemory'] / 2**20:.0f} MiB used"
-        yield Finding("ok", "redis", f"{where}, {used}")
+        yield "ok", f"{where}, {used}"
 
 
-def _registry(settings: WorkerSettings) -> Iterator[Finding]:
+def _registry(settings: WorkerSettings) -> Iterator[Remark]:
     if not settings.registry:
         return
     registry = Registry(settings.registry)
@@ -124,49 +164,54 @@ def _registry(settings: WorkerSettings) -> Iterator[Finding]:
     if state.shadow:
         registry.open(state.shadow)
     pointers = f"current {state.current or 'default'}, shadow {state.shadow or 'none'}"
-    yield Finding("ok", "registry", f"{registry.root}, {pointers}")
+    yield "ok", f"{registry.root}, {pointers}"
     if settings.model:
-        yield Finding("warning", "registry", "--model wins over it, so promotions have no effect.")
+        yield "warning", "--model wins over it, so promotions have no effect."
 
 
-def _bundle(settings: WorkerSettings) -> Iterator[Finding]:
+def _bundle(settings: WorkerSettings) -> Iterator[Remark]:
     bundle = chosen_bundle(settings)
     detectors = ", ".join(spec.name for spec in bundle.manifest.detectors)
-    yield Finding("ok", "bundle", f"{bundle.name}, with {detectors}")
+    yield "ok", f"{bundle.name}, with {detectors}"
 
 
-def _policy(settings: WorkerSettings) -> Iterator[Finding]:
+def _policy(settings: WorkerSettings) -> Iterator[Remark]:
     policy = Policy.of(settings, chosen_bundle(settings).manifest.thresholds)
     limits = [
         f"{action} {score} from {threshold:.3g}"
         for action, thresholds in (("review", policy.review), ("block", policy.block))
         for score, threshold in thresholds.items()
     ]
-    yield Finding("ok", "policy", ", ".join(limits if policy.block else [*limits, "never block"]))
+    yield "ok", ", ".join(limits if policy.block else [*limits, "never block"])
 
 
-def _device(settings: WorkerSettings) -> Iterator[Finding]:
-    import torch  # seconds, so it comes after the servers' findings are out
+def _device(settings: WorkerSettings) -> Iterator[Remark]:
+    import torch  # seconds, so it comes after the servers' remarks are out
 
     from memetag.models.runtime.device import Runtime
 
     runtime = Runtime.choose(settings)
     name = torch.cuda.get_device_name() if runtime.device == "cuda" else "cpu"
-    yield Finding("ok", "device", f"{name}, threads {runtime.threads}")
+    yield "ok", f"{name}, threads {runtime.threads}"
 
 
-def _models(settings: WorkerSettings, canary: bytes) -> Iterator[Finding]:
+def _models(settings: WorkerSettings, canary: bytes) -> Iterator[Remark]:
     from memetag.models.pipeline import Pipeline
 
     (outcome,) = Pipeline.load(settings).assess([Job(content=Content(image=canary))])
     if isinstance(outcome, BadPost) or not outcome.assessment.text:
         raise SetupError("The models cannot read a sample meme: empty --cache-dir, and try again.")
-    yield Finding("ok", "models", "loaded, and judged a sample meme")
+    yield "ok", "loaded, and judged a sample meme"
 
 
-def _in_time(question: Coroutine[None, None, T], server: str, flags: str) -> T:
+def _ask_kafka(settings: WorkerSettings, question: Awaitable[T]) -> T:
+    server = f"Kafka at {settings.brokers}"
+    return clients.run(settings, _in_time(question, server, "--brokers and --kafka-tls"))
+
+
+async def _in_time(question: Awaitable[T], server: str, flags: str) -> T:
     try:
-        return asyncio.run(asyncio.wait_for(question, _PATIENCE_SECONDS))
+        return await asyncio.wait_for(question, _PATIENCE_SECONDS)
     except TimeoutError:
         raise SetupError(
             f"{server} gave no answer in {_PATIENCE_SECONDS} s: check {flags}, and any firewall."

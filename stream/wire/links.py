@@ -5,12 +5,14 @@ import random
 import re
 import string
 import time
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
 from tempfile import SpooledTemporaryFile
 from typing import IO
 from urllib.parse import quote
+from weakref import WeakValueDictionary
 
 import aiohttp
 from aiohttp.http import HttpProcessingError
@@ -21,8 +23,7 @@ from memetag.models.images.truncation import is_cut_short
 from memetag.models.post import check_size
 from memetag.stream import metrics
 from memetag.stream.settings import LinkSettings
-from memetag.stream.wire.connections import Connections, Crowded
-from memetag.stream.wire.records import Trail
+from memetag.stream.wire.records import History
 
 MAX_REDIRECTS = 5
 MAX_BACKOFF_SECONDS = 30
@@ -36,6 +37,7 @@ _STEP_BYTES = 2**16
 _FIRST_TRIES_IN_LINE, _RETRIES_IN_LINE = 64, 2048
 CUT_SHORT, _CROWDED = "cut_short", "crowded"
 _CUT_RETRIES = 2
+_MAX_CREDIT = 32  # so many failures in a row outweigh any past
 _IN_MEMORY_BYTES = 256 * 2**10
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
 _PASSING = frozenset({408, 425, 429, *range(500, 600)})
@@ -73,12 +75,6 @@ class AllowList:
         raise BadPost("url_not_allowed", f"{name}:{port} is not listed in --url-hosts.")
 
 
-@dataclass(frozen=True)
-class Download:
-    file: IO[bytes]  # positioned at its end
-    cut_short: bool
-
-
 class Links:
     def __init__(self, settings: LinkSettings) -> None:
         self._settings = settings
@@ -94,17 +90,18 @@ class Links:
             timeout=aiohttp.ClientTimeout(),
         )
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         await self._session.close()
 
-    @asynccontextmanager
-    async def download(self, link: str, trail: Trail) -> AsyncIterator[Download]:
-        """Raises `BadPost` or `Unavailable`.
+    async def download(
+        self, link: str, history: History, wait_for_memory: Callable[[int], Awaitable[None]]
+    ) -> tuple[bytes, bool]:
+        """The image, and whether it is cut short. Raises `BadPost` or `Unavailable`.
 
-        A large image waits on disk, and counts against the limits until the block ends.
+        While it waits for memory, a large image stays on disk and keeps its connection.
         """
         url = self._listed.check(link)
-        first_try = not trail.failures or trail.code == _CROWDED
+        first_try = not history.failures or history.code == _CROWDED
         connections = self._first_tries if first_try else self._retries
         try:
             # Taken before the clock starts, so that waiting in line never counts as a timeout.
@@ -112,40 +109,31 @@ class Links:
                 with SpooledTemporaryFile(_IN_MEMORY_BYTES) as file:
                     with metrics.STAGE.labels("download").time(), host.trying(Unavailable):
                         broke_off = await self._save(url, file, first_try)
-                        download = self._checked(url, file, trail, broke_off=broke_off)
-                    yield download
+                        cut_short = self._is_cut_short(url, file, history, broke_off)
+                    await wait_for_memory(file.tell())
+                    file.seek(0)
+                    return file.read(), cut_short
         except Crowded:
             raise Unavailable(f"{url.raw_host} has too many links waiting", _CROWDED) from None
+        except Unavailable as failure:
+            if self._overdue(history):
+                gave_up = f"{failure}; given up after {history.failures + 1} tries."
+                raise BadPost("url_unavailable", gave_up) from None
+            raise
 
-    def postpone(self, trail: Trail, failure: Unavailable) -> Trail:
-        """The trail for the next try. Raises `BadPost` when there is to be none."""
-        now, failures = time.time(), trail.failures + 1
-        if self._overdue(trail) and failure.code != _CROWDED:
-            raise BadPost("url_unavailable", f"{failure}; given up after {failures} tries.")
-        wait = min(2 ** min(failures, 10), MAX_BACKOFF_SECONDS) * random.uniform(0.5, 1)
-        metrics.RETRIES.inc()
-        return trail.model_copy(
-            update={
-                "failures": failures,
-                "failing_since": trail.failing_since or now,
-                "due": now + wait,
-                "code": failure.code,
-            }
-        )
-
-    def _overdue(self, trail: Trail) -> bool:
+    def _overdue(self, history: History) -> bool:
         now = time.time()
-        return now - (trail.failing_since or now) > self._settings.url_retry_seconds
+        return now - (history.failing_since or now) > self._settings.url_retry_seconds
 
-    def _checked(self, url: URL, file: IO[bytes], trail: Trail, *, broke_off: bool) -> Download:
+    def _is_cut_short(self, url: URL, file: IO[bytes], history: History, broke_off: bool) -> bool:
         """HTTP cannot always tell that a download was cut short, so the image is asked too."""
         file.seek(0)
         if not (is_cut_short(file.read()) or broke_off):
-            return Download(file, cut_short=False)
+            return False
         # It may be stored so. Viewers show what there is of it, so it must be judged soon.
-        stored_so = not broke_off and trail.code == CUT_SHORT and trail.failures >= _CUT_RETRIES
-        if stored_so or (self._overdue(trail) and file.tell()):
-            return Download(file, cut_short=True)
+        stored_so = not broke_off and history.code == CUT_SHORT and history.failures >= _CUT_RETRIES
+        if stored_so or (self._overdue(history) and file.tell()):
+            return True
         raise Unavailable(f"{url.raw_host} sent an incomplete answer", CUT_SHORT)
 
     async def _save(self, url: URL, file: IO[bytes], first_try: bool) -> bool:
@@ -190,9 +178,102 @@ class Links:
         raise BadPost("url_rejected", f"image_url redirects over {MAX_REDIRECTS} times.")
 
 
+def postponed(history: History, failure: Unavailable) -> History:
+    """The history for the next try."""
+    now, failures = time.time(), history.failures + 1
+    wait = min(2 ** min(failures, 10), MAX_BACKOFF_SECONDS) * random.uniform(0.5, 1)
+    metrics.RETRIES.inc()
+    retry = {"failures": failures, "failing_since": history.failing_since or now, "due": now + wait}
+    return history.model_copy(update=retry | {"code": failure.code})
+
+
 def _check_status(response: aiohttp.ClientResponse) -> None:
     answer = f"{response.url.raw_host} answered HTTP {response.status}"
     if response.status in _PASSING:
         raise Unavailable(answer)
     if response.status not in (200, 203):
         raise BadPost("url_rejected", f"{answer}.")
+
+
+class Crowded(Exception):
+    """The host has no credit, and no more of its links may wait."""
+
+
+@dataclass(eq=False)
+class Host:
+    """Lasts for as long as one of its links has a connection or waits for one."""
+
+    held: int = 0
+    credit: int = 0  # above 0 while most of its downloads succeed
+    line: deque[asyncio.Future[None]] = field(default_factory=deque)
+
+    @contextmanager
+    def trying(self, failure: type[Exception]) -> Iterator[None]:
+        try:
+            yield
+        except failure:
+            self.credit = max(self.credit - 1, 0)
+            raise
+        self.credit = min(self.credit + 1, _MAX_CREDIT)
+
+
+class Connections:
+    """Shared between hosts, so that those which hang leave some for the others.
+
+    A host may hold up to `greed` times as many as are left free, so it never takes them all.
+    Hosts with no credit, which are failing or have yet to deliver, share `places` in the line.
+    """
+
+    def __init__(self, total: int, *, greed: int, places: int) -> None:
+        self._free = total
+        self._greed = greed
+        self._places = places
+        self._hosts: WeakValueDictionary[str, Host] = WeakValueDictionary()
+        self._waiting: dict[Host, None] = {}  # in order of arrival
+
+    @asynccontextmanager
+    async def take(self, name: str) -> AsyncIterator[Host]:
+        host = self._hosts.setdefault(name, Host())
+        if host.line or not self._may_take(host):
+            await self._wait(host)
+        else:
+            self._give(host)
+        try:
+            yield host
+        finally:
+            self._take_back(host)
+
+    def _may_take(self, host: Host) -> bool:
+        return host.held < self._greed * self._free
+
+    def _give(self, host: Host) -> None:
+        host.held += 1
+        self._free -= 1
+
+    async def _wait(self, host: Host) -> None:
+        if not host.credit and (len(host.line) + 1) * len(self._waiting) > self._places:
+            raise Crowded
+        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        host.line.append(turn)
+        self._waiting[host] = None
+        try:
+            await turn
+        except asyncio.CancelledError:
+            if not turn.cancelled():  # its turn had just come
+                self._take_back(host)
+            raise
+
+    def _take_back(self, host: Host) -> None:
+        host.held -= 1
+        self._free += 1
+        while self._waiting:
+            # Of equals the newest, since those before it may be a crowd of hosts that all hang.
+            host = min(reversed(self._waiting), key=lambda host: host.held)
+            if not self._may_take(host):
+                return
+            turn = host.line.popleft()
+            if not host.line:
+                del self._waiting[host]
+            if not turn.cancelled():
+                self._give(host)
+                turn.set_result(None)

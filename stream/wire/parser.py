@@ -23,7 +23,6 @@ from memetag.models.post import (
     check_text,
     from_base64,
 )
-from memetag.stream import logs
 from memetag.stream.settings import MAX_RECORD_BYTES, FieldSettings
 from memetag.stream.wire.records import Record
 
@@ -75,7 +74,8 @@ class Link:
     overlay_text: str | None = field(default=None, repr=False)
 
 
-class Post(NamedTuple):
+class ParsedPost(NamedTuple):
+    record: Record
     envelope: Envelope
     body: Content | Link | BadPost
 
@@ -86,7 +86,7 @@ class Parser:
             name: getattr(settings, f"{name}_path").split(".") for name in JsonPost.model_fields
         }
 
-    def parse(self, record: Record) -> Post:
+    def parse(self, record: Record) -> ParsedPost:
         """A bad post keeps as much of its envelope as could be read."""
         key = _decode(record.key)
         fields: dict[str, Any] = {"id": key, "post_id": None, "metadata": None}
@@ -103,7 +103,7 @@ class Parser:
             posted_at=record.posted_at,
             source=record.source,
         )
-        return Post(envelope, body)
+        return ParsedPost(record, envelope, body)
 
     def _read(self, record: Record, fields: dict[str, Any]) -> Content | Link:
         """Puts each field into `fields` as it is found: JSON wins over headers and the key."""
@@ -150,7 +150,7 @@ def _headers(record: Record) -> dict[str, JsonValue]:
                 value = _load(header, "It") if name == "metadata" else _decode(header)
                 _validate({name: value})
             except BadPost as problem:
-                extra = logs.about(record, seldom=True)
+                extra = record.for_log(seldom=True)
                 log.warning("Left out a post's %s header: %s", name, problem.message, extra=extra)
             else:
                 fields[name] = value

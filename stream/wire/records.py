@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from memetag.models.post import Source
 
@@ -26,6 +26,7 @@ class Record:
     key: bytes | None = field(repr=False)
     value: bytes | None = field(repr=False)
     headers: Headers = field(default=(), repr=False)
+    history: "History | None" = None  # if it came through the retry topic
 
     @property
     def size(self) -> int:
@@ -51,11 +52,13 @@ class Record:
         """The last of that name, as Kafka's own clients have it."""
         return dict(self.headers).get(name)
 
+    def for_log(self, *, seldom: bool = False) -> dict[str, object]:
+        """A log call's `extra`."""
+        return {**dict(self.source), "trace_id": self.trace_id, "seldom": seldom}
 
-class Trail(BaseModel):
-    """Where a record first stood and what has befallen it. Each field is a `memetag.*` header."""
 
-    model_config = ConfigDict(frozen=True, validate_by_name=True, allow_inf_nan=False)
+class History(BaseModel, frozen=True, validate_by_name=True, allow_inf_nan=False):
+    """Where a record first stood and what happened since. Each field is a `memetag.*` header."""
 
     topic: str = Field(alias="source.topic")
     partition: int = Field(alias="source.partition")
@@ -94,7 +97,7 @@ class Trail(BaseModel):
 
     def restore(self, record: Record) -> Record:
         """The record as it was first posted."""
-        return replace(record, source=self.source, posted_at=self.posted_at)
+        return replace(record, source=self.source, posted_at=self.posted_at, history=self)
 
     def headers(self, original: Headers = ()) -> Headers:
         """The poster's headers, then these."""

@@ -11,7 +11,8 @@ from confluent_kafka.admin import NewPartitions
 from kafka_rig import Rig, ended, json_post, until
 
 from memetag.models.errors import SetupError
-from memetag.stream.kafka import clients as kafka
+from memetag.stream.kafka import clients
+from memetag.stream.kafka.clients import new_member
 from memetag.stream.settings import WorkerSettings
 
 
@@ -97,7 +98,7 @@ def test_a_request_to_join_outlasts_the_slowest_members_drain(rig, monkeypatch, 
             pass
 
     async def join(members):
-        member = kafka.new_member(WorkerSettings(**rig.settings), rig.group, rebalance_seconds=20)
+        member = new_member(WorkerSettings(**rig.settings), rig.group, rebalance_seconds=20)
         member.subscribe([rig.topics["posts"]], listener=Slow())
         return await members.enter_async_context(member)
 
@@ -108,7 +109,7 @@ def test_a_request_to_join_outlasts_the_slowest_members_drain(rig, monkeypatch, 
             assert (await join(members)).assignment()
             assert "RequestTimedOut" not in caplog.text
 
-    monkeypatch.setattr(kafka, "_REQUEST_SECONDS", 1)
+    monkeypatch.setattr(clients, "REQUEST_SECONDS", 1)
     asyncio.run(run())
 
 

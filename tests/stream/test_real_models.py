@@ -3,9 +3,12 @@
 import json
 
 import jsonschema
+import onnx.parser
 import pytest
 from kafka_rig import Rig, WebServer, json_post, plain_picture, until
 
+from memetag.models.bundles.bundle import Bundle
+from memetag.models.bundles.manifest import DetectorSpec, Score
 from memetag.samples import draw_meme, samples
 
 
@@ -114,3 +117,32 @@ def test_the_parent_stays_without_torch_and_on_loopback(rig):
     assert not any("libtorch" in region.path for region in parent.memory_maps())
     listening = [c.laddr.ip for c in parent.net_connections() if c.status == "LISTEN"]
     assert listening == ["127.0.0.1"]
+
+
+def test_a_new_encoder_reads_no_words_again(stack, tmp_path):
+    """The second bundle is the user's own network on the picture, which the first never ran."""
+    graph = onnx.parser.parse_model(
+        """<ir_version: 8, opset_import: ["" : 17]>
+        mean (float[1, 3, 8, 8] x) => (float[1] y) {
+            y = ReduceMean <axes = [1, 2, 3], keepdims = 0> (x)
+        }"""
+    )
+    own = DetectorSpec(
+        name="own",
+        kind="onnx_picture",
+        needs="picture",
+        scores={"bright": Score(threshold=0.5)},
+        files=["own.onnx"],
+        options={"side": 8},
+    )
+    Bundle.of("own", [own], {"own.onnx": graph.SerializeToString()}).save(tmp_path / "own")
+    image = draw_meme("read only once", seed=12)
+    verdicts = []
+    for model, readings in ((None, 1), (tmp_path / "own", 0)):
+        with Rig(stack) as rig:
+            worker = rig.worker(model=model, batch_timeout=600)
+            verdicts.append(rig.judge(image))
+            assert worker.metric("memetag_stage_seconds_count", stage="hash") == readings
+            assert worker.metric("memetag_stage_seconds_count", stage="encode_image") == 1
+    assert "once" in verdicts[0]["text"].lower() and verdicts[1]["text"] == verdicts[0]["text"]
+    assert verdicts[1]["reasons"] == ["bright"]

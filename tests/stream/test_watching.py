@@ -1,4 +1,4 @@
-"""What an operator sees and relies on: traces, logs, the gate's sample and the block guard."""
+"""What an operator sees and relies on: traces, logs, latency and the examples."""
 
 import asyncio
 import json
@@ -34,7 +34,7 @@ def rig(stack, stand_in, web):
     small = {"dead_letters": {"max.message.bytes": "10000"}}
     with Rig(stack, environment=stand_in, configs=small) as rig:
         logs = {"log_level": "debug", "log_format": "json"}
-        rig.worker(url_hosts=web.host, block_threshold=0.8, max_block_rate=0.003, **logs)
+        rig.worker(url_hosts=web.host, **logs)
         yield rig
 
 
@@ -84,26 +84,6 @@ def test_the_rig_refuses_a_metric_that_does_not_exist(rig):
         worker.metric("memetag_verdicts_total", result="allow")
 
 
-def test_the_gates_misses_are_counted_once_for_each_image(rig):
-    for image in (b"gated", b"gated harm", b"gated harm"):
-        assert rig.judge(image)["decision"] == "allow"
-    for result in ("miss", "harmless"):
-        assert rig.workers[0].metric("memetag_gate_samples_total", result=result) == 1
-
-
-def test_past_the_rate_the_models_blocks_are_reviews_and_the_banks_stand(rig):
-    (worker,) = rig.workers
-    verdicts = [rig.judge(f"harm {n}".encode()) for n in range(5)]
-    assert (verdicts[0]["decision"], verdicts[-1]["decision"]) == ("block", "review")
-    assert verdicts[-1]["reasons"] == ["harmful", "block_rate"]
-    held = sum(verdict["decision"] == "review" for verdict in verdicts)
-    assert worker.metric("memetag_blocks_held_total") == held
-    assert worker.metric("memetag_block_guard_active") == 1
-
-    rig.feedback(sha256=verdicts[-1]["sha256"], decision="block")
-    until(lambda: rig.judge(b"harm 4")["decision"] == "block")
-
-
 def test_a_post_does_not_wait_for_one_that_came_with_it(rig, tmp_path):
     rig.post("slow", json_post(b"x", overlay_text=f"await {tmp_path}/go"), partition=0)
     rig.post("quick", b"quick", partition=0)
@@ -139,6 +119,7 @@ def test_the_speed_benchmark_sees_the_time_that_a_post_takes(stack, stand_in, mo
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_the_model_process_reports_the_cards_memory():
     if not pytest.importorskip("torch").cuda.is_available():
         pytest.skip("needs a CUDA card")

@@ -189,17 +189,20 @@ def test_no_decision_waits_for_an_image_and_no_commit_passes_one(rig, short_fold
 
 def test_bad_feedback_is_dead_lettered_and_what_follows_is_applied(rig, memetag):
     meme, bad = Meme(), [b"\xff", None, json_post(sha256="0" * 64, decision="secret")]
+    refused = total(rig, "memetag_feedback_total", result="refused")
+    logged = [len(worker.log) for worker in rig.workers]
     for n, value in enumerate(bad):
         rig.producer.produce(rig.topics["feedback"], value, f"bad-{n}")
     rig.feedback(sha256=meme.sha256, decision="block")
     becomes(rig, meme.image, "block")
-    until(lambda: total(rig, "memetag_feedback_total", result="refused") == 3)
+    until(lambda: total(rig, "memetag_feedback_total", result="refused") == refused + 3)
 
     letters = [r.value() for r in rig.all_records("dead_letters") if r.key().startswith(b"bad-")]
     assert set(letters) == set(bad)
     assert "decision: Input should be" in memetag("dead-letters", "list").stdout
     assert "Replayed 0 of 0" in memetag("dead-letters", "replay", "--code=invalid_feedback").stderr
-    lines = [json.loads(line) for worker in rig.workers for line in worker.log.splitlines()]
+    log = "".join(worker.log[start:] for worker, start in zip(rig.workers, logged, strict=True))
+    lines = [json.loads(line) for line in log.splitlines()]
     refusals = [line for line in lines if line["message"].startswith("Refused feedback")]
     assert {line["topic"] for line in refusals} == {rig.topics["feedback"]}
     assert len({line["offset"] for line in refusals}) == 3
@@ -390,21 +393,41 @@ def test_forget_does_what_it_can_when_redis_fails(rig, stack, memetag, tmp_path)
     assert FeatureStore(tmp_path).execute("SELECT value FROM features") is None
 
 
-def test_a_new_worker_reads_the_whole_bank_before_it_judges(rig, stack, memetag, tmp_path):
-    """Last, since it replaces the workers."""
+def test_a_new_worker_reads_the_whole_bank_before_it_judges(stack, stand_in, run_memetag, tmp_path):
     meme, listed, file = Meme(), Meme(), tmp_path / "hashes.txt"
-    rig.feedback(image=meme.image, decision="block")
-    becomes(rig, meme.copy, "block")
-    assert [worker.process.stop() for worker in rig.workers] == [0, 0]
     others = [hashlib.sha256(str(n).encode()).hexdigest() for n in range(50_000)]
     file.write_text("\n".join([*others, listed.pdq]))
-    memetag("bank", "add", "block", "--pdq-list", file)
-    with redis.Redis.from_url(stack.redis.url) as cache:
-        cache.flushall()
-    rig.post("copy", meme.copy)
-    rig.post("listed", listed.image)
+    with Rig(stack, partitions=2, environment=stand_in) as rig:
+        first = rig.worker()
+        rig.feedback(image=meme.image, decision="block")
+        becomes(rig, meme.copy, "block")
+        assert first.process.stop() == 0
+        assert run_memetag("bank", "add", "block", "--pdq-list", file, *rig.flags()).returncode == 0
+        rig.post("copy", meme.copy)
+        rig.post("listed", listed.image)
 
-    worker = rig.worker(block_near_matches=True)
-    assert [verdict["decision"] for verdict in rig.wait("copy", "listed")] == ["block", "block"]
-    assert worker.metric("memetag_bank_entries") > 50_000
-    assert worker.metric("memetag_bank_ready") == 1
+        worker = rig.worker(block_near_matches=True, redis_url=f"{stack.redis.url}/1")  # empty
+        assert [v["decision"] for v in rig.wait("copy", "listed")] == ["block", "block"]
+        assert worker.metric("memetag_bank_entries") > 50_000
+        assert worker.metric("memetag_bank_ready") == 1
+
+
+def test_records_behind_an_open_transaction_are_lag_and_keep_no_worker_from_starting(
+    stack, stand_in
+):
+    with Rig(stack, environment=stand_in) as rig:
+        producer = rig.new_producer(**{"transactional.id": rig.group})
+        producer.init_transactions()
+        producer.begin_transaction()
+        for role in ("feedback", "bank"):
+            producer.produce(rig.topics[role], b"open", "open")
+        producer.flush()
+        rig.feedback(sha256="0" * 64, decision="block")
+        worker = rig.worker().ready()
+
+        def lags():
+            return worker.metric("memetag_feedback_lag"), worker.metric("memetag_bank_lag")
+
+        until(lambda: lags() == (2, 1), 30)
+        producer.abort_transaction()
+        until(lambda: worker.metric("memetag_bank_entries") == 1 and lags() == (0, 0), 30)

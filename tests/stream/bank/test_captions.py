@@ -11,7 +11,7 @@ from memetag.models.assessment import Assessment, Pdq
 from memetag.models.bank.entry import Removal
 from memetag.models.bank.feedback import Feedback
 from memetag.models.post import Source
-from memetag.stream.bank.decisions import Decisions
+from memetag.stream.bank.replica import Decisions
 from memetag.stream.wire.records import Record
 
 IMAGE, COPY, PDQ = "a" * 64, "c" * 64, "5c" * 32

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from memetag.models.bank.entry import Entry, Removal
 from memetag.models.post import Source
-from memetag.stream.bank.decisions import Decisions, inherit
+from memetag.stream.bank.replica import Decisions, inherit
 from memetag.stream.block_guard import WINDOW, BlockGuard
 from memetag.stream.wire.records import Record
 

@@ -1,6 +1,6 @@
 import asyncio
 
-from memetag.stream.inference.batching import Batcher, Room
+from memetag.stream.inference.batching import Batcher, Limiter
 
 
 def test_a_batch_goes_when_it_is_full_or_has_waited():
@@ -20,15 +20,14 @@ def test_a_batch_goes_when_it_is_full_or_has_waited():
     asyncio.run(main())
 
 
-def test_a_post_does_not_wait_behind_the_whole_of_another_line():
+def test_a_post_does_not_wait_behind_the_whole_of_another_queue():
     async def main():
-        room, entered = Room(1, 100), []
+        slots, entered = Limiter(1, 100), []
 
-        async def visit(line):
-            await room.enter(1, line)
-            entered.append(line)
-            await asyncio.sleep(0)
-            room.leave(1)
+        async def visit(queue):
+            with await slots.acquire(1, queue):
+                entered.append(queue)
+                await asyncio.sleep(0)
 
         await asyncio.gather(*map(visit, ["downloads"] * 20 + ["partition"]))
         assert entered.index("partition") <= 2
@@ -36,22 +35,21 @@ def test_a_post_does_not_wait_behind_the_whole_of_another_line():
     asyncio.run(main())
 
 
-def test_the_room_bounds_count_and_bytes_and_lets_no_small_post_overtake():
+def test_the_limiter_bounds_count_and_bytes_and_lets_no_small_post_overtake():
     async def main():
-        room, entered = Room(2, 100), []
+        slots, entered = Limiter(2, 100), {}
 
         async def enter(size):
-            await room.enter(size)
-            entered.append(size)
+            entered[size] = await slots.acquire(size)
 
         async with asyncio.TaskGroup() as tasks:
             for size in (60, 70, 1, 2):
                 tasks.create_task(enter(size))
             await asyncio.sleep(0.02)
-            assert entered == [60]
-            room.leave(60)
+            assert list(entered) == [60]
+            entered[60].close()
             await asyncio.sleep(0.02)
-            assert entered == [60, 70, 1]
-            room.leave(1)
+            assert list(entered) == [60, 70, 1]
+            entered[1].close()
 
     asyncio.run(main())

@@ -29,9 +29,9 @@ def test_a_post_that_breaks_the_models_is_dead_lettered_alone(rig, poison, code)
     assert worker.metric("memetag_model_restarts_total") == restarts
 
 
-def test_heavy_posts_and_their_copies_take_no_seat_of_the_others(rig, tmp_path):
+def test_heavy_posts_and_their_copies_take_no_slot_of_the_others(rig, tmp_path):
     heavy = [f"heavy-{n}" for n in range(60)]
-    for n, id in enumerate(heavy):  # half are copies, and each half could fill the room
+    for n, id in enumerate(heavy):  # half are copies, and each half could take every slot
         rig.post(id, f"heavy 1 await {tmp_path / 'go'}|{min(n, 30)}".encode(), partition=0)
     rig.post("ordinary", b"ordinary", partition=0)
     worker = rig.worker()

@@ -26,8 +26,8 @@ from memetag.local import stack as local
 from memetag.local.process import claim_port
 from memetag.local.servers import Redis
 from memetag.models.errors import SetupError
-from memetag.stream.bank import commands as moderation
-from memetag.stream.kafka import clients as kafka
+from memetag.stream.bank import commands
+from memetag.stream.kafka.topics import partitions_of
 from memetag.stream.settings import KafkaSettings, WorkerSettings
 from memetag.stream.worker import _prepare_bank
 
@@ -92,7 +92,7 @@ def connect(stack, addresses, pem):
     def connect(listener, **given):
         files = {name: pem / value for name, value in given.items() if name.endswith("_file")}
         settings = KafkaSettings(brokers=addresses[listener], **(given | files))
-        return asyncio.run(kafka.partitions(settings, [settings.posts_topic]))
+        return asyncio.run(partitions_of(settings, [settings.posts_topic]))
 
     return connect
 
@@ -177,14 +177,14 @@ def locked_down(rig, addresses):
     return settings
 
 
-def test_a_worker_goes_without_a_bank_that_is_absent_unless_it_is_asked_for(rig, locked_down):
+def test_a_worker_goes_without_a_bank_only_by_the_flag(rig, locked_down):
     given = locked_down("describe")
-    worker = rig.worker(**given)
+    refusing = rig.worker(**given)
+    until(lambda: refusing.process.status is not None)
+    assert refusing.process.status == 2
+    assert "Cannot create" in refusing.log and "--no-use-bank" in refusing.log.splitlines()[-1]
+    rig.worker(**given, use_bank=False)
     assert rig.judge(b"fine")["decision"] == "allow"
-    assert worker.metric("memetag_bank_missing") == 1
-    assert "WARNING memetag.stream.worker: Moderators' decisions are not applied" in worker.log
-    with pytest.raises(SetupError, match="Cannot create"):
-        asyncio.run(_prepare_bank(WorkerSettings(**given, use_bank=True)))
 
 
 def test_a_bank_that_acls_hide_is_not_taken_for_absent(locked_down):
@@ -192,15 +192,15 @@ def test_a_bank_that_acls_hide_is_not_taken_for_absent(locked_down):
     with pytest.raises(SetupError, match="--no-use-bank"):
         asyncio.run(_prepare_bank(settings))
     with pytest.raises(SetupError, match="no topic"):
-        asyncio.run(moderation.forget(settings, "0" * 64, use_bank=True))
-    assert asyncio.run(moderation.forget(settings, "0" * 64, use_bank=False)) == 0
+        asyncio.run(commands.forget(settings, "0" * 64, use_bank=True))
+    assert asyncio.run(commands.forget(settings, "0" * 64, use_bank=False)) == 0
 
 
 def test_a_bank_whose_retention_cannot_be_read_is_warned_of(rig, locked_down, caplog):
     settings = WorkerSettings(**locked_down("read"))
     rig.admin.create_topics([NewTopic(settings.bank_topic, 1)])[settings.bank_topic].result()
     until(lambda: settings.bank_topic in rig.admin.list_topics(timeout=30).topics)
-    assert asyncio.run(_prepare_bank(settings))
+    asyncio.run(_prepare_bank(settings))
     assert "grant DescribeConfigs" in caplog.text
 
 

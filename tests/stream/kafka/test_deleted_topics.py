@@ -8,10 +8,11 @@ from pathlib import Path
 
 from kafka_rig import Rig, until
 
-from memetag.stream.kafka import clients as kafka
+from memetag.stream.kafka.clients import new_consumer, new_member, new_producer
+from memetag.stream.kafka.topics import has_commits
 from memetag.stream.settings import KafkaSettings, WorkerSettings
 from memetag.stream.tools import dead_letters
-from memetag.stream.wire.records import Trail, moment
+from memetag.stream.wire.records import History, moment
 
 
 def test_topics_that_are_made_again_under_a_paused_worker_are_read_from_their_start(rig):
@@ -55,9 +56,27 @@ def test_a_deleted_bank_stays_deleted_and_the_worker_says_so(rig):
     assert f"{rig.topics['bank']} was deleted and made again" in worker.log.splitlines()[-1]
 
 
+def test_a_deleted_bank_is_made_again_only_on_an_operators_word(rig, run_memetag):
+    first = rig.worker().ready()
+    settings, feedback = KafkaSettings(**rig.settings), [rig.topics["feedback"]]
+    until(lambda: asyncio.run(has_commits(settings, settings.feedback_group, feedback)), 30)
+    assert first.process.stop() == 0
+    rig.delete_topic("bank")
+
+    second = rig.worker()
+    until(lambda: second.process.status is not None)
+    assert second.process.status == 2
+    assert "--new-bank" in second.log.splitlines()[-1]
+    assert "--new-bank" in run_memetag("topics", "create", *rig.flags()).stderr  # as Compose does
+    assert not rig.exists("bank")
+
+    assert run_memetag("topics", "create", "--new-bank", *rig.flags()).returncode == 0
+    rig.worker().ready()
+
+
 def test_no_client_creates_a_topic_by_naming_it(stack):
     async def name(settings, topic):
-        async with kafka.new_producer(settings) as producer, kafka.new_consumer(settings) as reader:
+        async with new_producer(settings) as producer, new_consumer(settings) as reader:
             reader.subscribe([topic])
             with suppress(TimeoutError):
                 await asyncio.wait_for(producer.send(topic, b"image"), 1)
@@ -90,13 +109,13 @@ def test_an_offset_that_was_committed_for_a_deleted_topic_is_not_used_by_the_nex
         settings = WorkerSettings(**rig.settings)
         rig.post("old", b"image")
         rig.flush()
-        async with kafka.new_member(settings, rig.group) as sleeper:
+        async with new_member(settings, rig.group) as sleeper:
             sleeper.subscribe([rig.topics["posts"]])
             partition, _ = await read(sleeper)
             remake_and_post(rig, "first", "second")  # which blocks the loop, as a pause would
             await sleeper.commit({partition: 1})
         assert rig.committed() == {0: 1}
-        async with kafka.new_member(settings, rig.group) as successor:
+        async with new_member(settings, rig.group) as successor:
             successor.subscribe([rig.topics["posts"]])
             assert (await read(successor))[1] == [b"first", b"second"]
 
@@ -108,7 +127,7 @@ def test_a_replay_does_not_take_another_post_for_one_in_a_deleted_topic(stack):
     with Rig(stack, partitions=1) as rig:
         rig.post("another", b"image")
         source = {"topic": rig.topics["posts"], "partition": 0, "offset": 0}
-        pointer = Trail(**source, posted_at=moment(1_700_000_000_000), pointer=True)
+        pointer = History(**source, posted_at=moment(1_700_000_000_000), pointer=True)
         rig.producer.produce(rig.topics["dead_letters"], b"", headers=pointer.headers())
         rig.flush()
         problems = []
@@ -118,4 +137,4 @@ def test_a_replay_does_not_take_another_post_for_one_in_a_deleted_topic(stack):
             lambda _, problem: problems.append(problem),
         )
         asyncio.run(replay)
-        assert problems == [f"the original is no longer at {pointer.source}"]
+        assert problems == [f"the original is no longer at {pointer.source}."]

@@ -1,5 +1,4 @@
-from memetag.stream.kafka.ledger import Ledger
-from memetag.stream.kafka.shares import MAX_OPEN_RETRIES, Shares
+from memetag.stream.kafka.ledger import MAX_OPEN_RETRIES, Ledger, Shares
 
 BUSY, IDLE, RETRIES = ("posts", 0), ("posts", 1), ("retries", 0)
 
@@ -7,7 +6,7 @@ BUSY, IDLE, RETRIES = ("posts", 0), ("posts", 1), ("retries", 0)
 def held(ledger):
     """The partitions that are not fetched from: at first, and ten seconds later."""
     shares = Shares(records=1000, total_bytes=100, retries_topic="retries")
-    first, later = (shares.turn(ledger, {BUSY, IDLE, RETRIES}, now) for now in (0, 10))
+    first, later = (shares.plan(ledger, {BUSY, IDLE, RETRIES}, now) for now in (0, 10))
     assert not first.paused
     assert not later.waiting
     assert first.waiting == later.paused

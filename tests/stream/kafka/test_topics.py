@@ -9,9 +9,8 @@ from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic
 from kafka_rig import until
 
 from memetag.models.errors import SetupError
-from memetag.stream.kafka import clients as kafka
-from memetag.stream.kafka.topics import LayoutSettings, plan
-from memetag.stream.settings import MAX_MESSAGE_BYTES, KafkaSettings, WorkerSettings
+from memetag.stream.kafka.topics import describe_topics, plan
+from memetag.stream.settings import MAX_MESSAGE_BYTES, KafkaSettings, LayoutSettings, WorkerSettings
 from memetag.stream.worker import _prepare_bank
 
 ROLES = ("posts", "verdicts", "flagged", "dead_letters", "retries", "feedback", "bank")
@@ -112,7 +111,7 @@ def test_three_copies_need_two_in_step():
 )
 def test_a_records_longest_stay_is_read_from_the_broker(stack, admin, names, configs, days):
     make(admin, names["posts"], 1, configs)
-    found = asyncio.run(kafka.describe_topics(stack.settings, [names["posts"], names["bank"]]))
+    found = asyncio.run(describe_topics(stack.settings, [names["posts"], names["bank"]]))
     assert list(found) == [names["posts"]]
     assert found[names["posts"]].longest_stay == (days and timedelta(days=days))
 

@@ -16,21 +16,19 @@ from memetag.local.process import LOOPBACK, claim_port
 from memetag.local.servers import Redis
 from memetag.models.bundles.bundle import DEFAULT
 from memetag.models.bundles.registry import Registry
-from memetag.stream.kafka import clients as kafka
-from memetag.stream.kafka.topics import Topic
+from memetag.stream.kafka.topics import Topic, describe_topics
 from memetag.stream.settings import MAX_MESSAGE_BYTES, WorkerSettings
 from memetag.stream.tools import doctor
-from memetag.stream.tools.doctor_topics import judge_topic
 
 
 @pytest.fixture
 def examine(stack):
-    """The findings that are not `ok`, as the command prints them."""
+    """The remarks that are not `ok`, as the command prints them."""
 
     def run(**given):
         sound = {"brokers": stack.kafka.address, "redis_url": stack.redis.url, "device": "cpu"}
-        findings = doctor.examine(WorkerSettings(**sound | given))
-        return [f"{f.level} {f.subject} {f.text}" for f in findings if f.level != "ok"]
+        remarks = doctor.examine(WorkerSettings(**sound | given), None)
+        return [" ".join(remark) for remark in remarks if remark[0] != "ok"]
 
     return run
 
@@ -124,21 +122,19 @@ def test_a_missing_topic_is_a_fault_and_is_not_made(stack, examine):
     name = uuid.uuid4().hex
     (line,) = examine(flagged_topic=name)
     assert line.startswith(f"fault topic {name}: is missing") and "memetag topics create" in line
-    assert not asyncio.run(kafka.describe_topics(stack.settings, [name]))
+    assert not asyncio.run(describe_topics(stack.settings, [name]))
     assert examine(bank_topic=name, use_bank=False) == []
 
 
-def test_an_absent_bank_is_a_fault_only_if_it_is_asked_for(examine):
+def test_an_absent_bank_is_a_fault(examine):
     name = uuid.uuid4().hex
     (line,) = examine(bank_topic=name)
-    assert line.startswith(f"warning topic {name}: does not exist")
-    (line,) = examine(bank_topic=name, use_bank=True)
     assert line.startswith(f"fault topic {name}: is missing")
 
 
 def test_what_only_a_larger_cluster_shows():
     topic = Topic(name="memetag.posts", partitions=1, replication=1, leaderless=1, configs={})
-    remarks = judge_topic(WorkerSettings(), topic, brokers=3)
+    remarks = doctor.check_topic(WorkerSettings(), topic, brokers=3)
     assert [(level, text.rpartition(". ")[2]) for level, text in remarks] == [
         ("fault", "Start their brokers."),
         ("warning", "Add replicas."),

@@ -4,7 +4,7 @@ from collections import Counter
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from memetag.stream.wire.connections import Connections, Crowded
+from memetag.stream.wire.links import Connections, Crowded
 
 
 class Hanging:

@@ -19,7 +19,7 @@ from memetag.models.errors import BadPost
 from memetag.models.post import MAX_IMAGE_BYTES
 from memetag.stream.settings import LinkSettings
 from memetag.stream.wire.links import AllowList, Links
-from memetag.stream.wire.records import Trail
+from memetag.stream.wire.records import History
 
 LISTED = AllowList(
     LinkSettings(url_hosts="CDN.example, *.img.example store.example:9000").url_hosts
@@ -225,12 +225,11 @@ def test_connections_to_a_host_are_capped():
         links = Links(LinkSettings(url_hosts=host, url_connections=4))
 
         async def download(n):
-            trail = Trail(topic="posts", partition=0, offset=n, failures=n % 2)
-            async with links.download(f"http://{host}/", trail) as download:
-                return download.file.tell()
+            history = History(topic="posts", partition=0, offset=n, failures=n % 2)
+            return await links.download(f"http://{host}/", history, lambda _: asyncio.sleep(0))
 
-        assert await asyncio.gather(*map(download, range(20))) == [5] * 20
-        await links.close()
+        assert await asyncio.gather(*map(download, range(20))) == [(b"image", False)] * 20
+        await links.aclose()
 
     with WebServer(slowly) as web:
         asyncio.run(main(web.host))

@@ -14,7 +14,7 @@ from memetag.models.post import MAX_IMAGE_BYTES, MAX_TEXT_CHARS, Content, Source
 from memetag.models.verdict import Judge, Verdict
 from memetag.stream.settings import MAX_RECORD_BYTES, FieldSettings
 from memetag.stream.wire import parser as wire
-from memetag.stream.wire.records import Record, Trail, moment
+from memetag.stream.wire.records import History, Record, moment
 
 IMAGE = random.Random(0).randbytes(400)
 ENCODED = base64.b64encode(IMAGE).decode()
@@ -202,7 +202,7 @@ damaged = st.builds(
 )
 any_bytes = st.none() | st.binary(max_size=30) | documents | damaged
 header_names = st.sampled_from(
-    ["post_id", "metadata", *(f"memetag.{f.alias or n}" for n, f in Trail.model_fields.items())]
+    ["post_id", "metadata", *(f"memetag.{f.alias or n}" for n, f in History.model_fields.items())]
 )
 
 
@@ -210,5 +210,7 @@ header_names = st.sampled_from(
 @given(any_bytes, any_bytes, st.lists(st.tuples(header_names, any_bytes | st.just(b"1"))))
 def test_any_record_gets_a_verdict(value, key, headers):
     assert_has_a_verdict(parse(value, key, headers))
-    trail = Trail.read(record(value, key, headers))
-    assert trail is None or Trail.read(record(None, headers=trail.headers(headers))) == trail
+    history = History.read(record(value, key, headers))
+    assert (
+        history is None or History.read(record(None, headers=history.headers(headers))) == history
+    )
