@@ -292,7 +292,7 @@ tests:
               summary: a lacks moderators' latest decisions.
               runbook: docs/monitoring.md#memetagbankbehind
 
-  - name: a worker starts with no bank topic
+  - name: the bank topic is deleted under a worker
     interval: 1m
     input_series:
       - series: memetag_bank_missing{job="memetag", instance="a"}
@@ -304,7 +304,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning}
             exp_annotations:
-              summary: A worker found no bank topic, and applies no moderator's decision.
+              summary: The bank topic is gone, so no new decision can be stored.
               runbook: docs/monitoring.md#memetagbankmissing
 
   - name: feedback piles up

@@ -101,7 +101,7 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations:
-          summary: A worker found no bank topic, and applies no moderator's decision.
+          summary: The bank topic is gone, so no new decision can be stored.
           runbook: docs/monitoring.md#memetagbankmissing
 
       - alert: MemetagFeedbackBehind
