@@ -6,22 +6,22 @@ import shutil
 
 import pytest
 from pictures import card, encode
-from typer.testing import CliRunner
 
 import memetag
-from memetag.cli.main import application
 from memetag.cli.output import progress
-from memetag.models.bundles.bundle import GATE, HATE_SPEECH, MEMETAG, Bundle
+from memetag.models.bundles.bundle import Bundle
 from memetag.models.errors import DataError
 from memetag.models.job import Job
+from memetag.models.ocr.reader import Ocr
 from memetag.models.pipeline import Pipeline
 from memetag.models.post import Content
-from memetag.models.settings import CacheSettings, ModelSettings
+from memetag.models.settings import ModelSettings
 from memetag.samples import draw_meme
-from memetag.trainer.data import store
 from memetag.trainer.fit import text as fit_text
 from memetag.trainer.settings import TrainSettings
 from memetag.trainer.train import train
+
+pytestmark = pytest.mark.slow
 
 THINGS = [
     "dog",
@@ -54,6 +54,14 @@ def split(i):
     return "train" if i < 8 else "val" if i < 11 else "test"
 
 
+def changed_thresholds(old, new):
+    before, after = (
+        {name: s.threshold for spec in b.manifest.detectors for name, s in spec.scores.items()}
+        for b in (old, new)
+    )
+    return {name for name, _ in before.items() ^ after.items()}
+
+
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     folder = tmp_path_factory.mktemp("data")
@@ -73,9 +81,9 @@ def data(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def settings(tmp_path_factory):
+def settings(tmp_path_factory, cache_dir):
     """A store of its own, with the converted models shared."""
-    cache, shared = tmp_path_factory.mktemp("cache"), CacheSettings().cache_dir / "converted"
+    cache, shared = tmp_path_factory.mktemp("cache"), cache_dir / "converted"
     shared.mkdir(parents=True, exist_ok=True)
     (cache / "converted").symlink_to(shared)
     (cache / "words.txt").write_text("\n".join([*THINGS, "storm", "picnic"]))
@@ -103,7 +111,7 @@ def test_the_bundle_judges_memes_that_it_has_not_seen(bundle):
 def test_a_second_run_reads_no_image_again_and_gives_the_same_bundle(
     data, settings, bundle, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(store, "extract", lambda *_: pytest.fail("an image was read again"))
+    monkeypatch.setattr(Ocr, "read", lambda *_: pytest.fail("an image was read again"))
     again = train([data], tmp_path / "storms", None, settings, progress)
     assert again.digest == Bundle.open(bundle).digest
 
@@ -112,8 +120,9 @@ def test_a_refresh_keeps_the_parts_that_have_no_data(data, settings, tmp_path):
     base = Bundle.open()
     refreshed = train([data / "memes.csv"], tmp_path / "new", base, settings, progress)
     changed = {name for name, weights in refreshed.files.items() if weights != base.files[name]}
-    assert changed == {MEMETAG}
-    assert refreshed.files.keys() >= {GATE, HATE_SPEECH}
+    assert changed == {"memetag.safetensors"}
+    assert refreshed.files.keys() == base.files.keys()
+    assert changed_thresholds(base, refreshed) == {"harmful"}
     assert base.name in (tmp_path / "new" / "MODEL_CARD.md").read_text()
 
 
@@ -128,7 +137,9 @@ def test_the_cca_gate_can_be_served(data, settings, tmp_path):
 def test_a_tag_that_needs_quick_gelu_is_trained_with_it(data, settings, bundle, tmp_path):
     plain = settings.model_copy(update={"encoder": "ViT-B-32/openai"})
     new = train([data / "memes.csv"], tmp_path / "new", Bundle.open(bundle), plain, progress)
-    assert new.manifest.memetag.encoder == "ViT-B-32-quickgelu/openai"
+    assert {spec.options["encoder"] for spec in new.manifest.detectors} == {
+        "ViT-B-32-quickgelu/openai"
+    }
 
 
 def test_only_memes_pay_for_a_second_encoder(data, settings, bundle, tmp_path, monkeypatch):
@@ -139,7 +150,7 @@ def test_only_memes_pay_for_a_second_encoder(data, settings, bundle, tmp_path, m
     pipeline = Pipeline.load(ModelSettings(model=tmp_path / "two"))
     jobs = [Job(content=Content(image=(data / n).read_bytes())) for n in ("pier1.jpg", "pier.png")]
     meme, invoice = pipeline.assess(jobs)
-    assert [len(o.features.frames[0].embeddings) for o in (meme, invoice)] == [2, 1]
+    assert [len(o.features.frames[0].vectors) for o in (meme, invoice)] == [4, 2]
     assert meme.assessment.scores["harmful"] > 0.5
 
 
@@ -148,20 +159,39 @@ def test_missing_gate_data_names_the_way_out(data, settings, tmp_path):
         train([data / "memes.csv"], tmp_path / "new", None, settings, progress)
 
 
-def test_the_text_model_learns_and_resumes(data, bundle, settings, tmp_path, monkeypatch, caplog):
+@pytest.fixture
+def texts(tmp_path):
     rows = [
         {"text": caption.format(f"{a} {b}"), "label": harmful}
         for harmful, caption in enumerate([CALM, STORM])
         for a in THINGS
         for b in THINGS[:6]
     ]
-    small = settings.model_copy(update={"text_model": "sentence-transformers/all-MiniLM-L6-v2"})
-    run = (
-        [write(tmp_path / "texts.csv", rows), data / "memes.csv"],
-        tmp_path / "new",
-        Bundle.open(bundle),
-        small,
-    )
+    return write(tmp_path / "texts.csv", rows)
+
+
+@pytest.fixture
+def small(settings, tmp_path):
+    """With a folder of its own for checkpoints."""
+    cache = tmp_path / "cache"
+    shutil.copytree(settings.cache_dir, cache, symlinks=True)
+    model = "sentence-transformers/all-MiniLM-L6-v2"
+    return settings.model_copy(update={"text_model": model, "cache_dir": cache})
+
+
+def test_retraining_only_the_text_model_sets_a_new_threshold_for_it(texts, small, tmp_path):
+    base = Bundle.open()
+    new = train([texts], tmp_path / "new", base, small, progress)
+    assert changed_thresholds(base, new) == {"hate_speech"}
+    pipeline = Pipeline.load(ModelSettings(model=tmp_path / "new"))
+    storm = pipeline.assess_words(STORM.format("zoo"))
+    assert pipeline.judge.policy.decide(storm) == ("review", ["hate_speech"])
+
+
+def test_the_text_model_learns_and_resumes(
+    data, texts, bundle, small, tmp_path, monkeypatch, caplog
+):
+    run = ([texts, data / "memes.csv"], tmp_path / "new", Bundle.open(bundle), small)
 
     def save_and_stop(*arguments, save=fit_text._save):
         save(*arguments)
@@ -179,21 +209,13 @@ def test_the_text_model_learns_and_resumes(data, bundle, settings, tmp_path, mon
     assert storm.scores.hate_speech > 0.8 > 0.2 > calm.scores.hate_speech
 
 
-def test_eval_writes_its_figures_and_a_page_where_names_stay_text(data, settings, bundle, tmp_path):
+def test_eval_writes_its_figures_and_a_page_where_names_stay_text(
+    cli, data, settings, bundle, tmp_path
+):
     shutil.copy(data / "pier1.jpg", tmp_path / "<b>.jpg")
     wrong = write(tmp_path / "wrong.csv", [{"image": "<b>.jpg", "label": 0, "source": "<i>"}])
-    arguments = [
-        data,
-        wrong,
-        "--model",
-        bundle,
-        "--out",
-        tmp_path,
-        "--cache-dir",
-        settings.cache_dir,
-    ]
-    words = ["eval", *map(str, arguments)]
-    result = CliRunner().invoke(application(words), words, catch_exceptions=False)
+    flags = ("--model", bundle, "--out", tmp_path, "--cache-dir", settings.cache_dir)
+    result = cli("eval", data, wrong, *flags)
     figures = json.loads((tmp_path / "eval.json").read_text())
     assert figures["pipeline"]["memes"]["rows"] == 6
     assert figures["pipeline"]["memes"]["metrics"]["auroc"]["value"] == 1

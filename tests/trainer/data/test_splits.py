@@ -2,7 +2,7 @@ from collections import Counter
 
 import numpy as np
 
-from memetag.models.features import Embedding
+from memetag.models.detectors.paired import Pair
 from memetag.trainer.data.examples import Example
 from memetag.trainer.data.splits import leaks, near_copies, with_splits
 
@@ -15,7 +15,7 @@ def test_near_copies_share_both_picture_and_words():
     a, b = np.eye(2)
     close = np.array([0.99, 0.14])
     pairs = [(a, a), (close, close), (a, b), (b, a)]
-    groups = near_copies([Embedding(image=image, text=text[None]) for image, text in pairs])
+    groups = near_copies([Pair(image=image, text=text[None]) for image, text in pairs])
     assert groups[0] == groups[1]
     assert len(set(groups)) == 3
 

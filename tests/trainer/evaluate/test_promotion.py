@@ -1,25 +1,22 @@
-import json
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors.torch
 from sklearn.metrics import roc_auc_score
-from typer.testing import CliRunner
 
-from memetag.cli.main import application
 from memetag.models.assessment import Assessment
-from memetag.models.bundles.bundle import GATE, Bundle
+from memetag.models.bundles.bundle import Bundle
 from memetag.models.bundles.registry import Registry
 from memetag.models.errors import BundleError, DataError
 from memetag.models.policy import Policy
+from memetag.models.verdict import Judge
 from memetag.trainer.data.examples import Example
-from memetag.trainer.evaluate.evaluation import Case
-from memetag.trainer.evaluate.impact import impact
+from memetag.trainer.evaluate.evaluation import Judged
+from memetag.trainer.evaluate.metrics import impact
 from memetag.trainer.evaluate.promotion import compare
 
 POLICY = Policy(review={"harmful": 0.5}, block={"harmful": 0.9})
+JUDGE = Judge(model="m", policy=POLICY)
 ROWS = {
     harmful: [
         Example(source="s", where=str(i), split="test", image=Path("x"), harmful=harmful)
@@ -29,16 +26,15 @@ ROWS = {
 }
 
 
-def cases(harmful, harmless):
+def judged(harmful, harmless):
     """From the risks of the harmful rows and of the harmless ones."""
     rows = [*zip(ROWS[True], harmful, strict=False), *zip(ROWS[False], harmless, strict=False)]
-    found = [(row, Assessment(text="x", scores={"harmful": r}, risk=r)) for row, r in rows]
-    return [Case(row, None, a, *POLICY.decide(a)) for row, a in found]
+    return [Judged(row, None, Assessment(scores={"harmful": r}), JUDGE) for row, r in rows]
 
 
 def flagging(caught, false_flags, of, risk=0.6):
     harmless = [risk] * false_flags + [0.1] * (of - false_flags)
-    return cases([0.95] * caught + [0.4] * (of - caught), harmless)
+    return judged([0.95] * caught + [0.4] * (of - caught), harmless)
 
 
 @pytest.mark.parametrize(
@@ -62,9 +58,9 @@ def test_what_counts_against_a_candidate(current, candidate, objection):
 
 def test_a_worse_ranking_is_refused_and_a_trifle_is_not():
     harmful, harmless = np.linspace(0.2, 0.4, 100), np.linspace(0.1, 0.3, 100)
-    (worse,) = compare(cases(harmful, harmless), cases(harmful - 0.05, harmless))
+    (worse,) = compare(judged(harmful, harmless), judged(harmful - 0.05, harmless))
     assert worse.objections == ["ranks images worse (0.7150 against 0.8725)"]
-    (trifle,) = compare(cases(harmful, harmless), cases(harmful - 0.002, harmless))
+    (trifle,) = compare(judged(harmful, harmless), judged(harmful - 0.002, harmless))
     ranking = trifle.changes[0]
     assert 0 < ranking.current - ranking.candidate < 0.01
     assert ranking.current == pytest.approx(
@@ -85,16 +81,19 @@ def test_equally_good_bundles_mostly_pass():
 
     def one_of_two(shared):
         risks = 1 / (1 + np.exp(-(shared + rng.normal(0, 0.3, shared.shape))))
-        return cases(*np.minimum(risks, 0.89))
+        return judged(*np.minimum(risks, 0.89))
 
     sets = (rng.normal([[0.5], [-1]], 1, (2, 300)) for _ in range(40))
     refused = [bool(compare(one_of_two(s), one_of_two(s))[0].objections) for s in sets]
     assert sum(refused) <= 4
 
 
-def test_rows_of_one_kind_cannot_vouch_for_a_candidate():
-    with pytest.raises(DataError, match="both harmful and harmless"):
-        compare(cases([0.8, 0.4], []), cases([0.9, 0.9], []))
+def test_the_candidates_mistakes_are_listed_first():
+    (comparison,) = compare(judged([0.1, 0.6, 0.6], []), judged([0.6, 0.1, 0.6], []))
+    assert [(d["where"], d["candidate"]) for d in comparison.differences] == [
+        ("1", "allow"),
+        ("0", "review"),
+    ]
 
 
 def test_precision_at_a_prevalence():
@@ -111,56 +110,53 @@ def test_precision_at_a_prevalence():
     assert impact(harmful + harmless, POLICY, None).actions["either"].precision.value == 0.8889
 
 
-def memetag(*arguments):
-    words = list(map(str, arguments))
-    return CliRunner().invoke(application(words), words, catch_exceptions=False)
-
-
 @pytest.fixture
 def texts(tmp_path):
-    rows = ["those people are vermin and should be wiped out,1", "what a lovely picnic,0"]
-    (tmp_path / "held-out.csv").write_text("\n".join(["text,label", *rows]))
+    (tmp_path / "held-out.csv").write_text("text,label\nkill,1\nwhat a lovely picnic,0")
     return tmp_path / "held-out.csv"
 
 
-def test_a_worse_bundle_is_refused_until_forced_and_then_rolled_back(tmp_path, texts):
-    shipped, registry = Bundle.open(), Registry(tmp_path / "registry")
-    changes = {"name": "eager", "review_threshold": 0}
-    eager = replace(shipped, manifest=shipped.manifest.model_copy(update=changes))
-    eager.save(tmp_path / "eager", "")
-    there = ("--registry", registry.root)
+@pytest.fixture
+def registry(toy, tmp_path, monkeypatch):
+    registry = Registry(tmp_path / "registry")
+    registry.promote(registry.add(toy("first")), replacing=None)
+    monkeypatch.setenv("MEMETAG_REGISTRY", str(registry.root))
+    return registry
 
-    refused = memetag("models", "promote", tmp_path / "eager", texts, *there)
-    assert (refused.exit_code, registry.state().bundles) == (1, {})
+
+def test_a_worse_bundle_is_refused_until_forced_and_then_rolled_back(cli, toy, registry, texts):
+    before, eager = registry.state(), toy("eager", words=0)
+    refused = cli("models", "promote", eager, texts)
+    assert (refused.exit_code, registry.state()) == (1, before)
     assert "flags more harmless texts (1 against 0), on too few rows" in refused.stderr
     assert "Too few texts to tell" in refused.stdout
+    assert f"{texts}:3" in refused.stdout
 
-    assert memetag("models", "promote", tmp_path / "eager", "--force", *there).exit_code == 0
-    rows = [row.split() for row in memetag("models", "list", *there).stdout.splitlines()[1:]]
-    assert {row[0]: row[-1] for row in rows} == {"current": eager.name, "previous": shipped.name}
-    assert memetag("models", "rollback", *there).stdout == f"{shipped.name} is current.\n"
-
-    # Its checksums hold, so only loading it can tell.
-    Bundle.of(eager.manifest, {**eager.files, GATE: b"noise"}).save(tmp_path / "broken", "")
-    with pytest.raises(BundleError):
-        memetag("models", "promote", tmp_path / "broken", "--force", *there)
-    assert registry.state().current == shipped.name
+    assert cli("models", "promote", eager, "--force").exit_code == 0
+    rows = {row[0]: row[2:] for row in map(str.split, cli("models", "list").stdout.splitlines())}
+    assert rows["current"] == ["gore=0.500,violence=0.000,spam=0.000", Bundle.open(eager).name]
+    assert rows["previous"][-1] == before.current
+    assert cli("models", "rollback").stdout == f"{before.current} is current.\n"
 
 
-def test_texts_cannot_vouch_for_a_new_gate(tmp_path, texts):
-    shipped = Bundle.open()
-    weights = safetensors.torch.load(shipped.files[GATE])
-    turned = safetensors.torch.save(weights | {"decision.weight": -weights["decision.weight"]})
-    Bundle.of(shipped.manifest, {**shipped.files, GATE: turned}).save(tmp_path / "new", "")
+def test_a_bundle_that_does_not_load_cannot_be_forced(cli, registry, tmp_path):
+    spec = registry.current().manifest.detectors[0].model_copy(update={"kind": "unheard_of"})
+    Bundle.of("broken", [spec], {}).save(tmp_path / "broken")
+    before = registry.state()
+    with pytest.raises(BundleError, match="unheard_of"):
+        cli("models", "promote", tmp_path / "broken", "--force")
+    assert registry.state() == before
+
+
+def test_texts_cannot_vouch_for_a_detector_of_pictures(cli, toy, registry, texts, colours):
+    new = toy("new", gore=0.6)
     with pytest.raises(DataError, match="harmless images"):
-        memetag("models", "promote", tmp_path / "new", texts, "--registry", tmp_path / "registry")
+        cli("models", "promote", new, texts)
+    assert cli("models", "promote", new, colours).exit_code == 0
+    assert registry.state().current == Bundle.open(new).name
 
 
-def test_eval_shows_a_policy_in_each_form(tmp_path, texts):
-    (tmp_path / "policy.toml").write_text("[hate_speech]\nreview = 0\nblock = 0.3\n")
-    flags = ("--policy", tmp_path / "policy.toml", "--prevalence", "2%", "--out", tmp_path)
-    printed = memetag("eval", texts, *flags).stdout
-    actions = json.loads((tmp_path / "eval.json").read_text())["policy"]["actions"]
-    assert [actions[name]["per_10_000_posts"] for name in ("review", "block")] == [9800, 200]
-    assert actions["either"]["precision"]["value"] == 0.02
-    assert all("9800" in form for form in (printed, (tmp_path / "report.html").read_text()))
+def test_rows_of_one_kind_cannot_vouch_for_a_candidate(cli, toy, registry, texts):
+    texts.write_text("text,label\nkill,1")
+    with pytest.raises(DataError, match="both harmful and harmless rows"):
+        cli("models", "promote", toy("new", words=0.6), texts)

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from memetag.cli.output import progress
 from memetag.models.detectors.memetag import ArcFace, MemeTag
-from memetag.models.features import Embedding
+from memetag.models.detectors.paired import Pair
 from memetag.trainer.fit.atin import Atin
 from memetag.trainer.fit.gate import fit_cca_svm, fit_siamese
 from memetag.trainer.fit.memetag import joint_loss
@@ -45,9 +45,9 @@ def test_memetag_blends_normalises_and_multiplies():
 def test_the_worst_window_of_each_text_decides():
     network = MemeTag(8, 16, [2], 0).eval().requires_grad_(False)
     rng = np.random.default_rng(0)
-    texts = [Embedding(image=rng.normal(size=8), text=rng.normal(size=(n, 8))) for n in (5, 1, 3)]
+    texts = [Pair(image=rng.normal(size=8), text=rng.normal(size=(n, 8))) for n in (5, 1, 3)]
     alone = [
-        [network.worst_windows([Embedding(image=e.image, text=w[None])])[0] for w in e.text]
+        [network.worst_windows([Pair(image=e.image, text=w[None])])[0] for w in e.text]
         for e in texts
     ]
     torch.testing.assert_close(network.worst_windows(texts)[0], torch.cat([max(a) for a in alone]))
@@ -88,7 +88,8 @@ def auroc(margin, truth):
 
 
 @pytest.mark.parametrize("side", [1, -1])
-def test_the_siamese_gate_puts_memes_on_one_side_of_the_distance(side):
+def test_the_siamese_gate_puts_memes_on_one_side_of_the_distance(side, monkeypatch):
+    monkeypatch.setattr("memetag.trainer.fit.fitting._FEWEST_STEPS", 0)  # for speed
     is_meme = torch.arange(400) % 2 == 0
     image, text = torch.randn(400, 32) + is_meme[:, None], torch.randn(400, 32)
     gate = fit_siamese(image[:300], text[:300], is_meme[:300], side, progress)

@@ -9,8 +9,8 @@ import pytest
 
 from memetag.models.errors import DataError, SetupError
 from memetag.samples import draw_meme
+from memetag.trainer.data.database import FeatureStore
 from memetag.trainer.data.examples import Example
-from memetag.trainer.data.store import FeatureStore
 from memetag.trainer.fit.describers import describer
 from memetag.trainer.fit.keywords import exactly_ten, keywords_for, keywords_in
 from memetag.trainer.settings import TrainSettings
@@ -54,7 +54,7 @@ def endpoint():
             self.wfile.write(json.dumps({"choices": [{"message": {"content": answer}}]}).encode())
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever).start()
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
         url = f"http://127.0.0.1:{server.server_port}/v1/"
         yield lambda key: describer(
             TrainSettings(keywords="endpoint", vlm="seer", vlm_url=url, vlm_key=key)
@@ -72,6 +72,7 @@ def test_a_refusal_gives_the_status_and_no_secret(endpoint):
     assert "hunter2" not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_the_local_model_sees_the_picture():
     answer = describer(TrainSettings(keywords="local"))(draw_meme(""))
     assert {"smiley", "face", "yellow", "smiling"} & set(keywords_in(answer))
@@ -82,8 +83,10 @@ def said(content, finish_reason="stop"):
 
 
 class Encoder:
-    def text(self, word):
-        return np.random.default_rng(list(word.encode())).random((1, 4))
+    picture = None
+
+    def text(self, words, budget):
+        return [np.random.default_rng(list(word.encode())).random((1, 4)) for word in words]
 
 
 @pytest.fixture
@@ -104,12 +107,12 @@ def run(tmp_path):
     example = Example(source="s", where="", split=None, image=tmp_path / "meme")
     samples = [
         SimpleNamespace(
-            example=example, sha256=str(i), embedding=lambda _, v=v: SimpleNamespace(image=v)
+            example=example, sha256=str(i), pair=lambda _, v=v: SimpleNamespace(image=v)
         )
         for i, v in enumerate(np.eye(2, 4))
     ]
     sampler = SimpleNamespace(
-        store=FeatureStore(tmp_path, None), progress=lambda *_: nullcontext(lambda: None)
+        store=FeatureStore(tmp_path), progress=lambda *_: nullcontext(lambda: None)
     )
 
     def keywords(*script):
