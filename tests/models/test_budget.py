@@ -90,9 +90,11 @@ def test_text_past_the_encoders_budget_is_named(pipeline, monkeypatch):
 
 
 def test_text_past_a_detectors_budget_is_named(stored_pipeline, monkeypatch):
-    assert not assess(stored_pipeline, encode(card()), LONG_TEXT[:600]).assessment.unexamined
+    # Its tokenizer knows one word, and no two windows may be alike.
+    text = " ".join(np.random.default_rng(0).choice(["rude", "kind"], 120))
+    assert not assess(stored_pipeline, encode(card()), text).assessment.unexamined
     monkeypatch.setattr("memetag.models.pipeline.DETECTOR_SECONDS", 0.02)
-    assessment = assess(stored_pipeline, encode(card()), LONG_TEXT[:600]).assessment
+    assessment = assess(stored_pipeline, encode(card()), text).assessment
     assert assessment.unexamined == ("text",)
     assert "hate_speech" in assessment.scores
 
