@@ -1,1 +1,1 @@
-"""The command line. Commands parse and print; heavy imports wait until one runs."""
+"""The command line. Commands parse and print. They may import any package, once they run."""
