@@ -138,10 +138,12 @@ def _read(file: Path, scores: Mapping[str, float]) -> tuple[dict[str, _Table], d
 
 
 def _routes(table: object) -> dict[str, _Route]:
+    if not isinstance(table, dict):
+        raise ValueError('write [unexamined] on one line and a cause, as in text = "allow", below')
     routes: dict[str, _Route] = {}
-    for cause, decision in table.items() if isinstance(table, dict) else [("", "")]:
+    for cause, decision in table.items():
         if cause not in CAUSES:
-            raise ValueError(f"[unexamined] is a table whose keys are among {', '.join(CAUSES)}")
+            raise ValueError(f"{cause!r} is not a cause of [unexamined]: use {', '.join(CAUSES)}")
         if (route := str(decision).lower()) not in get_args(_Route):
             raise ValueError(f'{cause} must be "allow", "review" or "block"')
         routes[cause] = cast(_Route, route)

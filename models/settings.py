@@ -35,8 +35,8 @@ class RuntimeSettings(CacheSettings):
 class PolicySettings(Settings):
     policy: Path | None = Field(
         default=None,
-        description="A TOML file of review and block thresholds for each score. "
-        "What it sets wins over the two flags below.",
+        description="A TOML file of review and block thresholds for each score, and of the "
+        "decision for each cause of `unexamined`. What it sets wins over the two flags below.",
     )
     review_threshold: Probability | None = Field(
         default=None,
@@ -64,5 +64,6 @@ class ModelSettings(PolicySettings, RegistrySettings, RuntimeSettings):
         description="The share of gated-out images that are scored anyway, to count the misses.",
     )
     verdict_text: bool = Field(
-        default=True, description="Put the picture's words and its tags in the verdict."
+        default=True,
+        description="Put the picture's words, its tags and the quoted evidence in the verdict.",
     )

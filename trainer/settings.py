@@ -18,8 +18,8 @@ class TrainSettings(RuntimeSettings):
     seed: int = Field(default=0, ge=0, lt=2**32, description="The same seed gives the same bundle.")
     afresh: bool = Field(
         default=False,
-        description="With --from, train anew each part that there is data for, and keep the others. "
-        "A new encoder, gate or text model implies it.",
+        description="With --from, train anew each part that there is data for, and keep the "
+        "others. A new encoder, gate or text model implies it.",
     )
     false_positive_rate: float | None = Field(
         default=None,

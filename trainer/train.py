@@ -2,42 +2,28 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 from memetag.models.bundles.bundle import Bundle, check_destination
 from memetag.models.detectors import load_detector
-from memetag.models.detectors.memetag import HARMFUL
-from memetag.models.detectors.text import TextDetector
-from memetag.models.encoders.clip import Clip, as_pretrained
-from memetag.models.encoders.encoder import PictureEncoder, TextEncoder
-from memetag.models.encoders.text_model import TextModel
+from memetag.models.encoders.encoder import TextEncoder
 from memetag.models.errors import DataError
 from memetag.models.pipeline import Pipeline
 from memetag.models.runtime.device import Runtime
 from memetag.models.settings import ModelSettings
 from memetag.models.verdict import Judge
+from memetag.trainer.afresh import Afresh, Ordinary
 from memetag.trainer.data.datasets import read_datasets
 from memetag.trainer.data.examples import Example
-from memetag.trainer.data.samples import Progress, Sample, Sampler, words_as_frame
-from memetag.trainer.data.splits import leaks, near_copies, with_splits
+from memetag.trainer.data.samples import Progress, Sampler, with_words, words_as_frame
 from memetag.trainer.evaluate.card import model_card
 from memetag.trainer.evaluate.evaluation import judge_examples
-from memetag.trainer.fit.fitting import Fitted, Inputs
-from memetag.trainer.fit.gate import fit_gate, thumbnails
-from memetag.trainer.fit.keywords import keywords_for
-from memetag.trainer.fit.memetag import fit_memetag, split_memes
+from memetag.trainer.fit.fitting import Fitted
 from memetag.trainer.fit.refresh import refreshed
-from memetag.trainer.fit.text import fit_text, text_labels
 from memetag.trainer.fit.thresholds import with_thresholds
-from memetag.trainer.settings import DEFAULT_ENCODER, FALSE_POSITIVE_RATE, TrainSettings
+from memetag.trainer.settings import FALSE_POSITIVE_RATE, TrainSettings
 
 log = logging.getLogger(__name__)
-
-_LEAKS_SHOWN = 10
-
-# Harmless rows to set thresholds on, each with any scores that a model blind to it gave.
-_Ordinary = list[tuple[Example, dict[str, float]]]
 
 
 def train(
@@ -51,156 +37,71 @@ def train(
     """Refresh `base`, or train each detector that there is data for and keep its others."""
     check_destination(out)
     examples = read_datasets(data, image_folders)
-    run = _Run(base, settings, Sampler.load(Runtime.choose(settings), progress))
+    sources = settings.ordinary_sources
+    _check_ordinary(sources, examples)
+    sampler = Sampler.load(Runtime.choose(settings), progress)
     rate = settings.false_positive_rate
     if base and not settings.trains_afresh:
-        fitted, ordinary = run.refresh(base, examples)
+        fitted, ordinary = _refresh(base, examples, settings, sampler)
     else:
-        fitted, ordinary = run.afresh(examples)
+        fitted, ordinary = Afresh(base, settings, sampler).fit(examples)
         rate = rate or FALSE_POSITIVE_RATE
     bundle = _assembled(out.resolve().name, fitted, base)
     new = {score for each in fitted for score in each.spec.scores} & bundle.manifest.scores.keys()
     if rate and new:
-        bundle = with_thresholds(bundle, new, run.scores_of(ordinary, bundle), rate)
+        bundle = with_thresholds(bundle, new, _scores_of(ordinary, sources, bundle, sampler), rate)
     bundle.save(out, model_card(bundle, base))
     return bundle
 
 
-@dataclass(frozen=True)
-class _Run:
-    base: Bundle | None
-    settings: TrainSettings
-    sampler: Sampler
-
-    def refresh(self, base: Bundle, examples: Sequence[Example]) -> tuple[list[Fitted], _Ordinary]:
-        if unused := self.settings.only_for_afresh:
-            log.warning("A refresh does not use %s: add --afresh to train anew.", ", ".join(unused))
-        specs = [spec for spec in base.manifest.detectors if spec.needs != "picture"]
-        detectors = [load_detector(spec, base.files, self.sampler.runtime) for spec in specs]
-        encoders = list(dict.fromkeys(e for detector in detectors for e in detector.encoders))
-        for_words = [encoder for encoder in encoders if isinstance(encoder, TextEncoder)]
-        new = [example for example in examples if example.split in (None, "train")]
-        images = self.sampler.encode("Reading images", [e for e in new if e.image], encoders)
-        rows = [(sample.example, sample.frame) for sample in _with_text(images)]
-        texts = [example for example in new if not example.image]
-        with self.sampler.progress("Encoding texts", len(texts)) as advance:
-            for example in texts:
-                rows.append((example, words_as_frame(example.text or "", for_words)))
-                advance()
-        if not (fitted := refreshed(base, detectors, rows)):
-            raise DataError(
-                f"No training row has words and a label that {base.name} can learn from: "
-                "add some, or train anew with --afresh."
-            )
-        harmless = [e for e in examples if e.harmful is False and e.meme is not False]
-        unseen = [e for e in harmless if e.split == "val"]
-        return fitted, [(example, {}) for example in unseen or harmless]
-
-    def afresh(self, examples: Sequence[Example]) -> tuple[list[Fitted], _Ordinary]:
-        settings, progress = self.settings, self.sampler.progress
-        images = [e for e in examples if e.image]
-        if not any(e.meme for e in images):  # then those with a harm label are the gate's memes
-            images = [replace(e, meme=True) if _is_labelled_meme(e) else e for e in images]
-        texts = [e for e in examples if not e.image and text_labels(e)]
-        new_gate, new_memetag = (
-            any(e.meme is False for e in images),
-            any(map(_is_labelled_meme, images)),
+def _check_ordinary(sources: set[str], examples: Sequence[Example]) -> None:
+    """Before the hours of training, at whose end they are used."""
+    known = {example.source for example in examples if example.harmful is False}
+    if unknown := sources - known:
+        raise DataError(
+            f"--ordinary names {', '.join(sorted(unknown))}, but the sources with harmless rows "
+            f"are: {', '.join(sorted(known)) or 'none'}."
         )
-        if not self.base and not (new_gate and new_memetag):
-            lacking = "memes labelled harmful or not" if new_gate else "non-memes for the gate"
-            raise DataError(
-                f"The data has no {lacking}: add some, or keep that part: --from default."
-            )
-        if not (new_gate or new_memetag or texts):
-            raise DataError(
-                "The data has no harm labels and no non-memes: there is nothing to train."
-            )
-        gate_clip, meme_clip = (
-            self._clip(kind, new) for kind, new in (("gate", new_gate), ("memetag", new_memetag))
+
+
+def _refresh(
+    base: Bundle, examples: Sequence[Example], settings: TrainSettings, sampler: Sampler
+) -> tuple[list[Fitted], Ordinary]:
+    if unused := settings.only_for_afresh:
+        log.warning("A refresh does not use %s: add --afresh to train anew.", ", ".join(unused))
+    specs = [spec for spec in base.manifest.detectors if spec.needs != "picture"]
+    detectors = [load_detector(spec, base.files, sampler.runtime) for spec in specs]
+    encoders = list(dict.fromkeys(e for detector in detectors for e in detector.encoders))
+    for_words = [encoder for encoder in encoders if isinstance(encoder, TextEncoder)]
+    new = [example for example in examples if example.split in (None, "train")]
+    images = sampler.encode("Reading images", [e for e in new if e.image], encoders)
+    rows = [(sample.example, sample.frame) for sample in with_words(images)]
+    texts = [example for example in new if not example.image]
+    with sampler.progress("Encoding texts", len(texts)) as advance:
+        for example in texts:
+            rows.append((example, words_as_frame(example.text or "", for_words)))
+            advance()
+    if not (fitted := refreshed(base, detectors, rows)):
+        raise DataError(
+            f"No training row has words and a label that {base.name} can learn from: "
+            "add some, or train anew with --afresh."
         )
-        # Before the text model's hours, so that a fault in the images shows at once.
-        samples = _with_text(self.sampler.encode("Reading images", images, [gate_clip.picture]))
-        samples = _split(samples, gate_clip.picture, settings.seed) if samples else []
-        memes = [s for s in samples if _is_labelled_meme(s.example) and s.example.split != "test"]
-        training, validation = split_memes(memes) if new_memetag else ([], [])
-
-        fitted: list[Fitted] = []
-        ordinary: _Ordinary = []
-        if texts:
-            texts = with_splits(texts, [(e.text or "").casefold() for e in texts], settings.seed)
-            warm_up = read_datasets([settings.warm_up], []) if settings.warm_up else []
-            fitted.append(fit_text(texts, warm_up, settings, self.sampler.runtime, progress))
-            ordinary = [(e, {}) for e in texts if e.split == "val" and e.harmful is False]
-
-        if new_gate:
-            inputs = self._inputs(gate_clip, fitted)
-            rows = [s for s in samples if s.example.meme is not None and s.example.split != "test"]
-            rows = self._encoded(rows, inputs)
-            rows += thumbnails(
-                [s for s in rows if s.example.split == "train"], inputs, self.sampler
-            )
-            fitted.append(fit_gate(rows, inputs, settings, progress))
-
-        if new_memetag:
-            inputs = self._inputs(meme_clip, fitted)
-            training, validation = (self._encoded(rows, inputs) for rows in (training, validation))
-            keywords = keywords_for(training, meme_clip, settings, self.sampler)
-            memetag, scores = fit_memetag(
-                training, validation, keywords, inputs, settings, progress
-            )
-            fitted.append(memetag)
-            ordinary = [
-                (sample.example, {HARMFUL: score})
-                for sample, score in zip([*training, *validation], scores, strict=True)
-                if sample.example.harmful is False
-            ]
-        return fitted, ordinary
-
-    def scores_of(self, ordinary: _Ordinary, bundle: Bundle) -> list[dict[str, float]]:
-        sources = self.settings.ordinary_sources
-        known = {e.where: (e, found) for e, found in ordinary if not sources or e.source in sources}
-        if not known:
-            have = ", ".join(sorted({example.source for example, _ in ordinary})) or "no source"
-            raise DataError(f"Thresholds need harmless rows, which {have} has: check --ordinary.")
-        judge = Judge.of(bundle, ModelSettings.model_construct())
-        pipeline = Pipeline(bundle, self.sampler.runtime, judge)
-        rows = judge_examples([e for e, _ in known.values()], pipeline, self.sampler.progress)
-        return [row.assessment.scores | known[row.example.where][1] for row in rows]
-
-    def _clip(self, kind: str, retrained: bool) -> Clip:
-        """A detector that is kept keeps its encoder."""
-        settings = self.settings
-        specs = self.base.manifest.detectors if self.base else []
-        default = (settings.encoder if kind == "gate" else None) or DEFAULT_ENCODER
-        current = next((str(s.options["encoder"]) for s in specs if s.kind == kind), default)
-        flag, wanted = (
-            ("--gate-encoder", settings.gate_encoder)
-            if kind == "gate"
-            else ("--encoder", settings.encoder)
-        )
-        if wanted and not retrained and as_pretrained(wanted) != as_pretrained(current):
-            raise DataError(f"{flag} changes a part that there is no data to train: add its data.")
-        name = as_pretrained(wanted or current) if retrained else current
-        return Clip.load(name, self.sampler.runtime)
-
-    def _inputs(self, clip: Clip, fitted: Sequence[Fitted]) -> Inputs:
-        """The words go through the new text model, or else the base's, or else CLIP."""
-        found = [(each.spec, each.files) for each in fitted]
-        found += [(s, self.base.files) for s in self.base.manifest.detectors] if self.base else []
-        for spec, files in found if self.settings.words_from == "text-model" else ():
-            if spec.kind == TextDetector.kind:
-                own = TextDetector.Options.model_validate(spec.options).text_model
-                model = TextModel.load(own, files, self.sampler.runtime)
-                return Inputs(clip, model, {own.layers: files[own.layers]})
-        return Inputs(clip)
-
-    def _encoded(self, samples: Sequence[Sample], inputs: Inputs) -> list[Sample]:
-        return self.sampler.encode("Encoding", [s.example for s in samples], inputs.encoders)
+    harmless = [e for e in examples if e.harmful is False and e.meme is not False]
+    unseen = [e for e in harmless if e.split == "val"]
+    return fitted, [(example, {}) for example in unseen or harmless]
 
 
-def _is_labelled_meme(example: Example) -> bool:
-    labelled = example.harmful is not None or HARMFUL in example.scores or bool(example.tasks)
-    return example.meme is not False and labelled
+def _scores_of(
+    ordinary: Ordinary, sources: set[str], bundle: Bundle, sampler: Sampler
+) -> list[dict[str, float]]:
+    known = {e.where: (e, found) for e, found in ordinary if not sources or e.source in sources}
+    if not known:
+        have = ", ".join(sorted({example.source for example, _ in ordinary})) or "no source"
+        raise DataError(f"Thresholds need harmless rows, which {have} has: check --ordinary.")
+    judge = Judge.of(bundle, ModelSettings.model_construct())
+    pipeline = Pipeline(bundle, sampler.runtime, judge)
+    rows = judge_examples([e for e, _ in known.values()], pipeline, sampler.progress)
+    return [row.assessment.scores | known[row.example.where][1] for row in rows]
 
 
 def _assembled(name: str, fitted: Sequence[Fitted], base: Bundle | None) -> Bundle:
@@ -217,22 +118,3 @@ def _assembled(name: str, fitted: Sequence[Fitted], base: Bundle | None) -> Bund
         specs = [spec for spec in specs if spec not in replaced] + [new]
         files |= each.files
     return Bundle.of(name, sorted(specs, key=lambda spec: spec.name), files)
-
-
-def _with_text(samples: Sequence[Sample]) -> list[Sample]:
-    kept = [sample for sample in samples if sample.features.with_words]
-    if len(kept) < len(samples):
-        log.info("%d images have no text, so no model sees them.", len(samples) - len(kept))
-    return kept
-
-
-def _split(samples: Sequence[Sample], encoder: PictureEncoder, seed: int) -> list[Sample]:
-    groups = near_copies(samples, encoder)
-    examples = with_splits([sample.example for sample in samples], groups, seed)
-    leaked = {samples[i].sha256: (examples[i], copy) for i, copy in leaks(examples, groups).items()}
-    if leaked:
-        log.warning("%d validation or test images have a near-copy in training:", len(leaked))
-    for rank, (example, copy) in enumerate(leaked.values()):
-        level = logging.WARNING if rank < _LEAKS_SHOWN else logging.DEBUG
-        log.log(level, "  %s is like %s", example.where, copy.where)
-    return [replace(s, example=e) for s, e in zip(samples, examples, strict=True)]

@@ -13,7 +13,7 @@ from memetag.models.verdict import Verdict
 
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
-_ROW = "{:<8}  {:>4}  {:<4}  {:<6}  {:<24}  {}"
+_ROW = "{:<8}  {:>4}  {:<4}  {:<4}  {:<6}  {:<24}  {}"
 _EXCERPT = 60
 
 
@@ -49,7 +49,7 @@ class VerdictWriter:
             writer.writerow(map(_inert, _cells(verdict, self._scores).values()))
         else:
             if not self._started:
-                print(_ROW.format("DECISION", "RISK", "MEME", "CACHED", "ID", "TEXT"))
+                print(_ROW.format("DECISION", "RISK", "MEME", "LANG", "CACHED", "ID", "TEXT"))
             print(_row(verdict))
         self._started = True
         sys.stdout.flush()
@@ -69,18 +69,25 @@ def print_table(rows: Sequence[Sequence[object]]) -> None:
 
 
 def _row(verdict: Verdict) -> str:
-    text = verdict.text or ""
+    """A post that a score flags shows the worst score's sentence in place of its text."""
+    worst = verdict.evidence[0] if verdict.evidence else None
+    text = (worst.text if worst else verdict.text) or ""
     if len(text) > _EXCERPT:
         text = text[: _EXCERPT - 3] + "..."
+    if worst:
+        text = f"({worst.score}) {text}"
     if verdict.error:
         text = f"({verdict.error.message})"
     elif verdict.unexamined:
         text = f"(unexamined: {', '.join(verdict.unexamined)}) {text}"
     answer = {True: "yes", False: "no", None: "-"}
     risk = "-" if verdict.risk is None else f"{verdict.risk:.2f}"
-    row = _ROW.format(
-        verdict.decision, risk, answer[verdict.is_meme], answer[verdict.cached], verdict.id, text
+    meme, language, cached = (
+        answer[verdict.is_meme],
+        verdict.language or "-",
+        answer[verdict.cached],
     )
+    row = _ROW.format(verdict.decision, risk, meme, language, cached, verdict.id, text)
     return printable(row).rstrip()
 
 
@@ -96,6 +103,10 @@ def _cells(verdict: Verdict, columns: Sequence[str]) -> dict[str, object]:
         "labels": " ".join(f"{task}={label}" for task, label in verdict.labels.items()),
         "tags": ", ".join(verdict.tags),
         "text": verdict.text,
+        "language": verdict.language,
+        "evidence": " | ".join(
+            f"{each.score}: {each.text}" if each.text else each.score for each in verdict.evidence
+        ),
         "unexamined": " ".join(verdict.unexamined),
         "error": verdict.error and verdict.error.message,
         "sha256": verdict.sha256,

@@ -51,12 +51,13 @@ def train(
         typer.Option(
             "--from",
             metavar="BUNDLE",
-            help="Keep its parts for which there is no data. `default` is the one that ships.",
+            help="Refresh this bundle: the data corrects its scores, and its weights and "
+            "thresholds stay. See --afresh. `default` is the one that ships.",
         ),
     ] = None,
     images: Images = None,
 ) -> None:
-    """Train a bundle on labelled data."""
+    """Train a bundle on labelled data, or refresh one with new labels."""
     from memetag.models.bundles.bundle import Bundle
     from memetag.trainer import train as trainer
 

@@ -2,10 +2,9 @@
 
 import hashlib
 import logging
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -19,6 +18,7 @@ from memetag.models.images.decoding import resize
 from memetag.models.runtime.device import Runtime, fingerprint
 from memetag.models.runtime.gpu.batched import BatchedNetwork
 from memetag.models.runtime.network import Array, CpuNetwork, EightBits, Network
+from memetag.models.runtime.once import once
 
 log = logging.getLogger(__name__)
 
@@ -100,14 +100,8 @@ class Clip:
 
 
 def _lazy(load: Callable[[], Callable[[_In], _Out]]) -> Callable[[_In], _Out]:
-    loaded, lock = cache(load), threading.Lock()
-
-    def call(given: _In) -> _Out:
-        with lock:
-            function = loaded()
-        return function(given)
-
-    return call
+    loaded = once(load)
+    return lambda given: loaded()(given)
 
 
 def as_pretrained(name: str) -> str:

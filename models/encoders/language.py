@@ -1,25 +1,27 @@
 """Which language a text is in."""
 
 from collections.abc import Collection
-from functools import cache
 
 import regex
 from py3langid.langid import MODEL_FILE, LanguageIdentifier
 
 from memetag.models.encoders.spelling import is_english, plain
+from memetag.models.runtime.once import once
 
 _SURE = 0.7
 _EXPECTED = 10  # how much likelier an expected language is than its neighbours, before reading
 _FEWEST_LATIN_LETTERS = 15  # fewer are as likely to be a name, a brand or a misreading
 _FEWEST_OTHER_LETTERS = 3
 _NO_LANGUAGE = "zxx"
-_NOT_PROSE = regex.compile(r"\S*(?:[@/\d]|\.(?:com|org|net)\b)\S*")
+_LATIN_WORD = regex.compile(r"[!-~\p{Latin}]+")  # scripts without spaces have whole lines as words
+_NOT_PROSE = regex.compile(r"[@/\d]|\.(?:com|org|net)\b")
 _LATIN, _LETTER = regex.compile(r"\p{Latin}"), regex.compile(r"\p{L}")
 
 
 def language_of(text: str, expected: Collection[str] = ()) -> str | None:
     """A BCP 47 tag, or None if the text is too short or too garbled to tell."""
-    words = " ".join(_NOT_PROSE.sub("", " ".join(w[:40] for w in plain(text).split())).split())
+    prose = _LATIN_WORD.sub(lambda word: "" if _NOT_PROSE.search(word[0]) else word[0], plain(text))
+    words = " ".join(prose.split())
     latin = len(_LATIN.findall(words))
     others = len(_LETTER.findall(words)) - latin
     if latin > others and is_english(words):
@@ -34,6 +36,6 @@ def language_of(text: str, expected: Collection[str] = ()) -> str | None:
     return best if chances[best] > _SURE * sum(chances.values()) and best != _NO_LANGUAGE else None
 
 
-@cache
+@once
 def identifier() -> LanguageIdentifier:
     return LanguageIdentifier.from_model_file(MODEL_FILE, norm_probs=True)

@@ -1,14 +1,16 @@
 """Undoes disguised spelling, so that "k1ll", "k i l l" and "#KillThem" read as plain words."""
 
+import html
 import math
 import re
 import unicodedata
 from collections.abc import Mapping
-from functools import cache
 from itertools import islice, product
 
 import ftfy
 import regex
+
+from memetag.models.runtime.once import once
 
 _LEXICONS = ("en", "es", "fr", "de", "pt", "it", "nl")
 _RAREST = 670  # in centibels: a word that occurs once in five million
@@ -18,6 +20,8 @@ _LIKELY_LETTER = -2.7  # English prose has about -1.6, and a foreign word cut in
 _COMMON_WORD = -12.5  # about the 15,000 commonest
 _ENDINGS = {"es", "ed", "er", "ers", "en", "ing", "ly", "ness", "ish"}
 _MOST_READINGS = 32
+_AS_WRITTEN = 3.0  # in favour of a known word with digits: "3d" is not "ed", but "h8" is "hate"
+_ONE_LETTER_WORDS = set("абвжзиікосуя")
 
 _CYRILLIC, _AS_LATIN = "аеорсухкмтнвіјѕԁһԛԝ", "aeopcyxkmthbijsdhqw"
 _TO_LATIN = str.maketrans(
@@ -69,11 +73,15 @@ _EMOJI_WORDS = {
     "disabled": "♿🦽🦼",
 }
 _EMOJI = {ord(emoji): f" {word} " for word, each in _EMOJI_WORDS.items() for emoji in each}
+# Letters on black discs and squares, which Unicode does not normalise.
+_EMOJI |= {ord(first) + i: chr(ord("a") + i) for first in "🅐🅰" for i in range(26)}
 
+_ENTITY = re.compile(r"&#?\w{1,24};")
 _INVISIBLE = regex.compile(r"[\p{Cf}\p{Variation_Selector}]|(?<=\p{Latin})\p{Mn}+")
 _DECORATION = regex.compile(r"[\p{Extended_Pictographic}\p{Emoji_Modifier}\p{Regional_Indicator}]+")
 _LETTERS = regex.compile(r"\p{L}+")
 _LATIN, _IN_CYRILLIC = regex.compile(r"\p{Latin}"), regex.compile(r"\p{Cyrillic}")
+_CYRILLIC_OR_GREEK = regex.compile(r"[\p{Cyrillic}\p{Greek}]")
 _HASHTAG = regex.compile(r"#(\p{L}\w*)")
 _CAMEL_HUMP = regex.compile(r"(?<=\p{Ll})(?=\p{Lu})|_")
 _SYMBOL = r"[\p{Latin}\p{Cyrillic}\d@$]"
@@ -83,12 +91,15 @@ _SPACED = regex.compile(
 _LEET_WORD = regex.compile(r"[\p{Latin}\d@$€]+(?:[!|*]+[\p{Latin}\d@$€]+)*")
 _ENGLISH_LETTERS = re.compile(r"(?<![\w@])[a-z]{5,}\b")
 _LONE_DIGIT = re.compile(r"(?<!\S)[14](?![^\s'])")
-_NUMBER = re.compile(r"[$€]?\d+(st|nd|rd|th|am|pm|[kmgx]|[kmg]b|kg|km|ml|mm)?|\d*0s|@\w{4,}")
+_UNIT = "st|nd|rd|th|er|am|pm|[ghklmx]|[kmg]b|kg|[ckm]m|ml|min|ft|oz|lbs?|mph"
+_NUMBER = re.compile(rf"[$€]?\d+({_UNIT})?|\d*0s|@\w{{4,}}")
 
 
 def plain(text: str) -> str:
     """The text in lower case and on one line, spelled as a reader would say it."""
-    text = _INVISIBLE.sub("", unicodedata.normalize("NFKC", ftfy.fix_text(text)))
+    # ftfy would unescape until nothing is left, which takes a pass for each of "&amp;amp;amp;".
+    text = ftfy.fix_text(_ENTITY.sub(lambda e: html.unescape(e[0]), text), unescape_html=False)
+    text = _INVISIBLE.sub("", unicodedata.normalize("NFKC", text)).replace("İ", "i")
     text = _DECORATION.sub(" ", text.translate(_EMOJI))
     text = _HASHTAG.sub(lambda tag: f" {_CAMEL_HUMP.sub(' #', tag[0])}", text)
     text = _in_one_alphabet(text)
@@ -109,13 +120,15 @@ def _in_one_alphabet(text: str) -> str:
     lower = text.lower()
     latin = len(_LATIN.findall(lower.translate(_TO_CYRILLIC)))
     cyrillic = len(_IN_CYRILLIC.findall(lower.translate(_TO_LATIN)))
+    has_foreign_words = 10 * len(_CYRILLIC_OR_GREEK.findall(lower.translate(_TO_LATIN))) >= latin
 
     def word(found: regex.Match[str]) -> str:
         if cyrillic > latin:
             mixed = _IN_CYRILLIC.search(found[0])
             return found[0].lower().translate(_TO_CYRILLIC if mixed else {})
         as_latin = found[0].translate(_GREEK_CAPITALS).lower().translate(_TO_LATIN)
-        is_latin = latin and len(_LATIN.findall(as_latin)) == len(as_latin)
+        disguised = _LATIN.search(found[0]) or not has_foreign_words
+        is_latin = disguised and len(_LATIN.findall(as_latin)) == len(as_latin)
         return as_latin if is_latin else found[0].lower()
 
     return _LETTERS.sub(word, text)
@@ -124,6 +137,8 @@ def _in_one_alphabet(text: str) -> str:
 def _joined(spaced: regex.Match[str]) -> str:
     letters = spaced[0][::2]
     if 2 * sum(map(str.isalpha, letters)) < len(letters):  # a count-down, a date or a score
+        return spaced[0]
+    if len(letters) == 3 and set(letters) <= _ONE_LETTER_WORDS:  # as Russian sentences often have
         return spaced[0]
     return _split("".join(_LEET.get(letter, [letter])[0] for letter in letters))
 
@@ -137,16 +152,21 @@ def _without_leet(word: str) -> str:
     readings = ["".join(letters) for letters in islice(spellings, _MOST_READINGS)]
     lexicon = _lexicon(*_LEXICONS)
     if known := [reading for reading in readings if reading in lexicon]:
-        return max(known, key=lexicon.__getitem__)
+        best = max(known, key=lexicon.__getitem__)
+        return word if lexicon.get(word, -math.inf) + _AS_WRITTEN > lexicon[best] else best
+    if all(len(part) > 1 and part in lexicon for part in re.split("[!|@]+", word)):  # "wow!that"
+        return word
     # "covid19" ends in a number, and "v3rm1n" does not.
     between_letters = regex.search(r"\p{L}[^\p{L}*]{1,2}\p{L}", word)
     return readings[0] if between_letters and readings[0].isalpha() else word
 
 
 def is_english(text: str) -> bool:
-    english = _lexicon("en")
+    """By its common words. English has "la" and "das" too, but they are commoner elsewhere."""
+    english, anywhere = _lexicon("en"), _lexicon(*_LEXICONS)
     words = _LETTERS.findall(text)
-    return 3 * sum(english.get(word, -math.inf) > _COMMON_WORD for word in words) >= 2 * len(words)
+    common = (word for word in words if english.get(word, -math.inf) > _COMMON_WORD)
+    return 3 * sum(english[word] >= anywhere[word] for word in common) >= 2 * len(words)
 
 
 def _unglued(word: re.Match[str]) -> str:
@@ -181,7 +201,7 @@ def _split(letters: str, lexicon: Mapping[str, float] | None = None) -> str:
     return " ".join(reversed(words))
 
 
-@cache
+@once
 def _lexicon(*languages: str) -> dict[str, float]:
     """Log frequencies of common words. English counts ten times, as most posts are in it."""
     import wordfreq

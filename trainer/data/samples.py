@@ -1,6 +1,7 @@
 """Examples with their images read and encoded by the code that serves them, and stored."""
 
 import io
+import logging
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -29,6 +30,8 @@ from memetag.models.runtime.device import Runtime
 from memetag.trainer.data.database import FeatureStore
 from memetag.trainer.data.examples import Example, leave_out
 
+log = logging.getLogger(__name__)
+
 _Found = TypeVar("_Found")
 # Takes a description and a total; yields a function to call as each unit of work is done.
 Progress = Callable[[str, int | None], AbstractContextManager[Callable[..., None]]]
@@ -47,6 +50,13 @@ class Sample:
 
     def pair(self, encoders: PairEncoders) -> Pair:
         return encoders.pair(self.frame)
+
+
+def with_words(samples: Sequence[Sample]) -> list[Sample]:
+    kept = [sample for sample in samples if sample.features.with_words]
+    if len(kept) < len(samples):
+        log.info("%d images have no text, so no model sees them.", len(samples) - len(kept))
+    return kept
 
 
 def words_as_frame(text: str, encoders: Sequence[Encoder]) -> Frame:

@@ -142,7 +142,7 @@ def _for_pictures(pipeline: Pipeline) -> list[object]:
     """The detectors that texts say nothing of, with their files' checksums."""
     manifest, from_words = pipeline.bundle.manifest, pipeline.assess_words("a").scores
     specs = (spec for spec in manifest.detectors if spec.scores.keys() - from_words.keys())
-    return [(spec, [manifest.checksums[file] for file in spec.files]) for spec in specs]
+    return [(spec, [manifest.checksums[file] for file in spec.all_files]) for spec in specs]
 
 
 def compare(current: Sequence[Judged], candidate: Sequence[Judged]) -> list[Comparison]:

@@ -47,10 +47,10 @@ class Memory:
         return replace(self, moments=self.moments + weight * rows.T @ rows)
 
 
-def memory_of(summaries: ArrayLike, labels: Sequence[bool]) -> Memory:
+def memory_of(summaries: ArrayLike, labels: Sequence[bool], least_spread: float = 0) -> Memory:
     """The classes weigh the same, since harm is rare and its recall must not be traded away."""
     rows = np.asarray(summaries, np.float64)
-    spread = rows.std(axis=0)
+    spread = rows.std(axis=0).clip(least_spread)
     memory = Memory(
         mean=rows.mean(axis=0),
         spread=np.maximum(spread, 0.1 * spread.mean() + 1e-6),

@@ -116,8 +116,9 @@ def _learner(
     summaries = np.stack([detector.summary(frame) for frame in frames])
     if spec.memory:
         memory = Memory.from_bytes(base.files[spec.memory])
-    else:  # the new rows stand in for the old ones
-        memory = memory_of(summaries, (now >= limits).any(axis=1).tolist())
+    else:  # the new rows stand in for the old ones, but may be too few to show how far rows differ
+        least_spread = float(np.sqrt(np.square(summaries).mean())) / 2
+        memory = memory_of(summaries, (now >= limits).any(axis=1).tolist(), least_spread)
     inputs = torch.from_numpy(memory.standardised(summaries) @ memory.whitening())
     return _Learner(
         detector=detector,
