@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 from rapidocr import RapidOCR
 
+from memetag.models.bundles.bundle import Bundle
 from memetag.models.job import Stopwatch
 
 SETTINGS = {
@@ -40,6 +41,10 @@ def rapid_ocr(name: str, device: str = "cpu") -> RapidOCR:
 def ocr_device(device: str) -> str:
     """RapidOCR reaches a card only through the onnxruntime-gpu package."""
     return device if "CUDAExecutionProvider" in onnxruntime.get_available_providers() else "cpu"
+
+
+def clip_of(bundle: Bundle) -> str:
+    return next(s.options["encoder"] for s in bundle.manifest.detectors if s.kind == "memetag")
 
 
 def words(ocr: RapidOCR, file: Path) -> str:

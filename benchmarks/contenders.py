@@ -56,9 +56,9 @@ def _in_python(
     if name == "python":
         pipeline = Moderator.load(model, device=device)
     else:
-        from baselines import Baseline
+        from baselines import Baseline, clip_of
 
-        pipeline = Baseline(name, Bundle.open(model).manifest.memetag.encoder, device)
+        pipeline = Baseline(name, clip_of(Bundle.open(model)), device)
         stages = pipeline.watch.seconds
     list(pipeline.stream(warm_up))
     stages.clear()

@@ -41,7 +41,7 @@ def word_f1(read: str, truth: str) -> float:
 data, split = Path(sys.argv[1]), sys.argv[2] if sys.argv[2:] else "test"
 truth = transcriptions(data)
 fast = Pipeline.load(ModelSettings(device="cpu"))
-exact = Pipeline(fast.bundle, replace(fast.runtime, batched=True), fast.judge.policy)
+exact = Pipeline(fast.bundle, replace(fast.runtime, batched=True), fast.judge)
 ocr = rapid_ocr("stock")
 
 print("| Data | Pipeline | Word F1 | AUROC of `risk` | AUROC of `harmful` |\n|---|---|---|---|---|")

@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from memetag.cli.output import progress
-from memetag.models.bundles.bundle import GATE
-from memetag.models.detectors.gate import gate_inputs
-from memetag.models.encoders.clip import Encoder
-from memetag.models.heads import load_gate
+from memetag.models.bundles.manifest import MEME
+from memetag.models.detectors.gate import Gate, gate_inputs
+from memetag.models.detectors.paired import PairEncoders
+from memetag.models.encoders.clip import Clip
 from memetag.models.runtime.device import Runtime
 from memetag.trainer.data.datasets import read_datasets
 from memetag.trainer.data.samples import Sampler
@@ -22,10 +22,11 @@ from memetag.trainer.settings import DEFAULT_ENCODER, TrainSettings
 
 folder, left_out = Path(sys.argv[1]), sys.argv[2] if sys.argv[2:] else "posters"
 runtime = Runtime.choose(TrainSettings())
-sampler = Sampler.load(runtime, progress, any_reading=True)  # as `memetag train` does
-encoder = Encoder.load(DEFAULT_ENCODER, runtime)
-samples = sampler.encode("Reading images", read_datasets([folder]), [encoder])
-samples = [s for s in samples if s.features.frames]
+sampler = Sampler.load(runtime, progress)
+encoder = Clip.load(DEFAULT_ENCODER, runtime)
+both = PairEncoders(encoder.picture, encoder.text)
+samples = sampler.encode("Reading images", read_datasets([folder]), both)
+samples = [s for s in samples if s.features.with_words]
 test = [s for s in samples if s.example.split == "test"]
 small = thumbnails(test, encoder, sampler)
 samples += thumbnails([s for s in samples if s.example.split == "train"], encoder, sampler)
@@ -38,10 +39,10 @@ for kind in ("siamese", "cca"):
     for name, without in ((kind, None), (f"{kind}, no {left_out}", left_out)):
         rows = [s for s in samples if s.example.source != without]
         fitted = fit_gate(rows, encoder, TrainSettings(gate=kind), progress)
-        gate = load_gate(fitted.part, fitted.files[GATE])
-        margins, _ = gate(*gate_inputs([s.embedding(encoder) for s in test + small]))
-        scores = np.array([fitted.part.calibration(margin) for margin in margins.tolist()])
-        passed, small_passed = np.split(scores >= fitted.part.threshold, [len(test)])
+        gate, score = Gate(fitted.spec, fitted.files, runtime).network, fitted.spec.scores[MEME]
+        margins, _ = gate.cpu()(*gate_inputs([s.pair(both) for s in test + small]))
+        scores = np.array([score.calibration(margin) for margin in margins.tolist()])
+        passed, small_passed = np.split(scores >= score.threshold, [len(test)])
         metrics = point_metrics(truth, scores[: len(test)], passed)
         columns[name] = {"Macro-F1": metrics["macro_f1"], "Meme recall": metrics["recall"]} | {
             f"Passed: {source} ({sum(sources == source)})": passed[sources == source].mean()

@@ -22,19 +22,20 @@ from pathlib import Path
 import numpy as np
 import open_clip
 import torch
-from baselines import Baseline, ocr_device
+from baselines import Baseline, clip_of, ocr_device
 from PIL import Image
 from safetensors.torch import save_file
 
 from memetag import Moderator
 from memetag.models.bundles.bundle import Bundle
+from memetag.models.bundles.manifest import MEME, DetectorSpec
 from memetag.models.encoders.towers import ImageTower
 from memetag.models.images.files import find_images
 from memetag.models.pipeline import Pipeline
-from memetag.models.policy import Policy
 from memetag.models.runtime.device import Runtime
 from memetag.models.runtime.gpu.batched import BatchedNetwork
-from memetag.models.settings import RuntimeSettings
+from memetag.models.settings import ModelSettings, RuntimeSettings
+from memetag.models.verdict import Judge
 from memetag.samples import draw_meme
 
 ROOT = Path(__file__).parent.parent
@@ -53,21 +54,22 @@ def large_encoder_rate(runtime: Runtime, count: int) -> float:
     return rounds * len(batch) / (time.perf_counter() - start)
 
 
-def bundle_on_random_weights(scratch: Path) -> Bundle:
-    bundle = Bundle.open()
-    manifest = bundle.manifest
-    architecture = manifest.memetag.encoder.partition("/")[0]
-    save_file(open_clip.create_model(architecture).state_dict(), scratch / "clip.safetensors")
-    encoder = {"encoder": f"{architecture}/{scratch / 'clip.safetensors'}"}
-    parts = {
-        "gate": manifest.gate.model_copy(update=encoder | {"threshold": 0}),
-        "memetag": manifest.memetag.model_copy(update=encoder),
-    }
-    return replace(bundle, manifest=manifest.model_copy(update=parts))
+def on_random_weights(scratch: Path) -> Bundle:
+    """The default bundle, with its gate wide open."""
+    bundle, weights = Bundle.open(), scratch / "clip.safetensors"
+    architecture = clip_of(bundle).partition("/")[0]
+    save_file(open_clip.create_model(architecture).state_dict(), weights)
+    encoder, specs = f"{architecture}/{weights}", bundle.manifest.model_dump()["detectors"]
+    for spec in specs:
+        if spec["kind"] in ("gate", "memetag"):
+            spec["options"]["encoder"] = encoder
+        if spec["kind"] == "gate":
+            spec["scores"][MEME]["threshold"] = 0
+    return Bundle.of("random", [DetectorSpec(**spec) for spec in specs], bundle.files)
 
 
 def drawn_memes(scratch: Path, count: int) -> list[Path]:
-    words = (ROOT / "trainer" / "vocabulary.txt").read_text().split()
+    words = (ROOT / "trainer/fit/vocabulary.txt").read_text().split()
     rng = random.Random(0)
     files = [scratch / f"{n}.jpg" for n in range(count)]
     for n, file in enumerate(files):
@@ -80,11 +82,10 @@ def drawn_memes(scratch: Path, count: int) -> list[Path]:
 class TimedPipeline(Pipeline):
     seconds: Counter
 
-    def assess(self, jobs):
-        outcomes = super().assess(jobs)
-        for outcome in outcomes:
-            self.seconds.update(outcome.seconds)
-        return outcomes
+    def _assess(self, job):
+        outcome = super()._assess(job)
+        self.seconds.update(outcome.seconds)
+        return outcome
 
 
 def rate(pipeline, files: list[Path], stages: dict[str, float]) -> str:
@@ -116,11 +117,11 @@ def main() -> None:
         scratch = Path(folder)
         files = list(find_images([given.memes])) if given.memes else []
         files = files[: given.count] or drawn_memes(scratch, given.count)
-        bundle = bundle_on_random_weights(scratch)
-        pipeline = TimedPipeline(bundle, runtime, Policy(review={}, block={}))
+        bundle = on_random_weights(scratch)
+        pipeline = TimedPipeline(bundle, runtime, Judge.of(bundle, ModelSettings()))
         pipeline.seconds = Counter()
         print("memetag:", rate(Moderator(pipeline), files, pipeline.seconds), flush=True)
-        stock = Baseline("stock", bundle.manifest.memetag.encoder, given.device)
+        stock = Baseline("stock", clip_of(bundle), given.device)
         name = f"Stock, with its OCR on the {ocr_device(given.device)}:"
         print(name, rate(stock, files[:200], stock.watch.seconds))
 

@@ -14,10 +14,10 @@ import numpy as np
 from sklearn.linear_model import LogisticRegression
 
 from memetag.cli.output import progress
-from memetag.models.bundles.bundle import MEMETAG
 from memetag.models.detectors.gate import gate_inputs
-from memetag.models.encoders.clip import Encoder
-from memetag.models.heads import load_memetag
+from memetag.models.detectors.memetag import HARMFUL, MemeTagDetector
+from memetag.models.detectors.paired import PairEncoders
+from memetag.models.encoders.clip import Clip
 from memetag.models.runtime.device import Runtime
 from memetag.trainer.data.datasets import read_datasets
 from memetag.trainer.data.samples import Sampler
@@ -37,16 +37,17 @@ folder, split = given.folder, given.split
 settings = TrainSettings()
 runtime = Runtime.choose(settings)
 sampler = Sampler.load(runtime, progress)
-encoder = Encoder.load(given.encoder, runtime)
-everything = sampler.encode("Reading images", read_datasets([folder]), [encoder])
-samples = [s for s in everything if s.features.frames]
+encoder = Clip.load(given.encoder, runtime)
+both = PairEncoders(encoder.picture, encoder.text)
+everything = sampler.encode("Reading images", read_datasets([folder]), both)
+samples = [s for s in everything if s.features.with_words]
 train, val = split_memes(samples)
 test = [s for s in samples if s.example.split == split]
-unread = [s for s in everything if s.example.split == split and not s.features.frames]
-embeddings = [s.embedding(encoder) for s in test]
+unread = [s for s in everything if s.example.split == split and not s.features.with_words]
+pairs = [s.pair(both) for s in test]
 truth = np.array([s.example.harmful for s in test + unread])
 
-copies = near_copies([s.embedding(encoder) for s in train + test])
+copies = near_copies([s.pair(both) for s in train + test])
 leaked = [i - len(train) for i in leaks([s.example for s in train + test], copies)]
 
 
@@ -70,14 +71,14 @@ def memetag(**changes):
     fitted = fit_memetag(
         train, val, keywords, encoder, settings.model_copy(update=changes), progress
     )
-    validation_aurocs.append(fitted.part.validation["auroc"])
-    network = load_memetag(fitted.part, fitted.files[MEMETAG]).requires_grad_(False)
-    margins, _, tag = network.worst_windows(embeddings)
-    if fitted.part.tags:
-        shown = [[fitted.part.tags[i] for i in row] for row in network.nearest_tags(tag, 5)]
-        commonest = [fitted.part.tags[:5]] * len(test)
+    detector = MemeTagDetector(fitted.spec, fitted.files, runtime)
+    score = fitted.spec.scores[HARMFUL]
+    validation_aurocs.append(score.validation["auroc"])
+    findings = detector.findings(pairs)
+    if tags := detector.options.tags:
+        shown, commonest = [finding.tags for finding in findings], [tags[:5]] * len(test)
         tag_precision.append([precision(shown), precision(commonest)])
-    return [fitted.part.calibration(margin) for margin in margins.tolist()]
+    return [score.calibration(finding.margins[HARMFUL]) for finding in findings]
 
 
 def precision(tags):
@@ -85,11 +86,11 @@ def precision(tags):
 
 
 def probe(tower):
-    x, x_val = (gate_inputs([s.embedding(encoder) for s in rows])[tower] for rows in (train, val))
+    x, x_val = (gate_inputs([s.pair(both) for s in rows])[tower] for rows in (train, val))
     y, y_val = ([s.example.harmful for s in rows] for rows in (train, val))
     fits = [LogisticRegression(C=c, max_iter=2000).fit(x, y) for c in (0.3, 1, 3, 10, 30)]
     best = max(fits, key=lambda fit: fit.score(x_val, y_val))
-    return best.predict_proba(gate_inputs(embeddings)[tower])[:, 1]
+    return best.predict_proba(gate_inputs(pairs)[tower])[:, 1]
 
 
 runs = [memetag(seed=seed) for seed in range(5)]

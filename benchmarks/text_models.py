@@ -11,8 +11,9 @@ from pathlib import Path
 from sklearn.metrics import roc_auc_score
 
 from memetag.cli.output import progress
-from memetag.models.bundles.bundle import HATE_SPEECH, HATE_SPEECH_TOKENIZER
-from memetag.models.heads import TextModel
+from memetag.models.budget import Budget
+from memetag.models.detectors import load_detector
+from memetag.models.features import Frame
 from memetag.models.runtime.device import Runtime
 from memetag.trainer.data.datasets import read_datasets
 from memetag.trainer.fit.fitting import of_split
@@ -30,12 +31,13 @@ outside = rng.sample(of_split(read_datasets([Path(held_out)]), "val"), 1000)
 print("| Base model | Validation AUROC | Held-out corpus AUROC | CPU-ms a text | MB |")
 for name in models:
     settings = TrainSettings(text_model=name, text_epochs=1)
-    fitted = fit_text(examples, [], settings, Runtime.choose(settings), progress)
-    network = fitted.files[HATE_SPEECH]
-    model = TextModel(network, fitted.files[HATE_SPEECH_TOKENIZER], fitted.part.window)
+    runtime = Runtime.choose(settings)
+    fitted = fit_text(examples, [], settings, runtime, progress)
+    detector = load_detector(fitted.spec, fitted.files, runtime)
     start = time.thread_time()
-    margins = [model.margin(example.text) for example in outside]
+    found = [detector.detect([Frame(index=0, text=e.text)], Budget())[0] for e in outside]
     milliseconds = 1000 * (time.thread_time() - start) / len(outside)
-    auroc = roc_auc_score([example.harmful for example in outside], margins)
-    inside = fitted.part.validation["auroc"]
-    print(f"| {name} | {inside:.3f} | {auroc:.3f} | {milliseconds:.1f} | {len(network) >> 20} |")
+    auroc = roc_auc_score([e.harmful for e in outside], [f.margins["hate_speech"] for f in found])
+    inside = fitted.spec.scores["hate_speech"].validation["auroc"]
+    megabytes = max(map(len, fitted.files.values())) >> 20
+    print(f"| {name} | {inside:.3f} | {auroc:.3f} | {milliseconds:.1f} | {megabytes} |")
