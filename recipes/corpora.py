@@ -74,6 +74,9 @@ def load(data: Path) -> dict[str, list[dict]]:
         | {"template": r["template"]}
         for i, r in enumerate(read(data / "captions/unlabelled.jsonl.gz"))
     ]
+    with (data / "pridemm/PrideMM.csv").open(encoding="utf-8", newline="") as table:
+        texts = [row(r["text"], "", "", {})["text"] for r in csv.DictReader(table)]
+    sets["pridemm"] = by_policy(texts, "pridemm")
     sets |= written()
     relabel(sets)
 
@@ -103,6 +106,12 @@ def written() -> dict[str, list[dict]]:
     return sets
 
 
+def by_policy(texts: list[str], name: str) -> list[dict]:
+    """Those of the texts that a model labelled by the policy, in `labelled/NAME.tsv`."""
+    labels = {r["key"]: r["label"] for r in read(HERE / "labelled" / f"{name}.tsv")}
+    return [row(t, name, "train", POLICY[label]) for t in texts if (label := labels.get(key(t)))]
+
+
 def relabel(sets: dict[str, list[dict]]) -> None:
     """Training rows that a model labelled by the policy take those labels, and join `relabelled`.
 
@@ -111,7 +120,7 @@ def relabel(sets: dict[str, list[dict]]) -> None:
     labels = {r["key"]: r for r in read(HERE / "labelled/abuse.tsv")}
     changed = []
     for name, rows in sets.items():
-        for r in rows if "captions" not in name else ():
+        for r in rows if "captions" not in name and name != "pridemm" else ():
             if r["split"] == "train" and (found := labels.get(key(r["text"]))):
                 insult = VOTES["public"] if r.get("harassment") else 0
                 r["violence"] = float(VOTES[found["violence"]])

@@ -5,7 +5,7 @@ import re
 import string
 
 import swaps
-from corpora import HERE, POLICY, SCORES, key, read, row, some
+from corpora import HERE, POLICY, SCORES, by_policy, is_harmful, read, row, some
 
 
 def distinct(rows: list[dict]) -> list[dict]:
@@ -75,10 +75,11 @@ def warm_up(sets: dict[str, list[dict]]) -> list[dict]:
 
 
 MAIN = {
-    "dynahate": (19_000, None),
+    "dynahate": (21_000, None),
     "captions": (15_000, None),
     "plain_captions": (2500, None),
-    "sbic_devtest": (5000, None),
+    "pridemm": (4000, None),
+    "sbic_devtest": (7000, None),
     "measuring_hate_speech": (3000, None),
     "latent_hatred": (2000, None),
     "edos": (1500, 0.4),
@@ -100,7 +101,9 @@ def main(sets: dict[str, list[dict]]) -> list[dict]:
     """The second stage, which is nearer to memes, and the validation rows."""
     rng = random.Random(1)
     written = [r for name in sets if re.match("written|main_stage", name) for r in sets[name]]
-    rows = written + hardest(sets) + debris(sets, 800, rng)
+    # The first stage scored 36,000 unlabelled captions, and a model labelled the highest.
+    unlabelled = [r["text"] for r in sets["plain_captions"] if r["split"] == "train"]
+    rows = written + by_policy(unlabelled, "hardest_captions") + debris(sets, 800, rng)
     for name, (count, harmful) in MAIN.items():
         rows += some(sets[name], "train", count, rng, harmful)
     rows += [r for r in swaps.group_captions() if r["split"] == "train"]
@@ -110,8 +113,12 @@ def main(sets: dict[str, list[dict]]) -> list[dict]:
     for name, count in VALIDATION.items():
         rows += some(sets[name], "val", count, rng)
     rows = distinct(rows + checks())
-    # Threats are scarce, so those that were written are seen twice.
-    return rows + distinct([r for r in written if r["split"] == "train" and "_abuse_" not in r["source"]])
+    # What is scarce or nearest to memes is seen twice, and hateful captions three times.
+    train = [r for r in rows if r["split"] == "train"]
+    captions = [r for r in train if r["source"] in ("captions", "pridemm")]
+    rows += [r for r in train if re.match("written.*_en$", r["source"])]
+    rows += [r for r in captions if r["source"] == "captions" or is_harmful(r)]
+    return rows + [r for r in captions if r["hate_speech"] == 1]
 
 
 def checks() -> list[dict]:
@@ -121,16 +128,6 @@ def checks() -> list[dict]:
         for r in read(HERE / "written/languages.tsv")
         for language, text in r.items()
         if language != "label"
-    ]
-
-
-def hardest(sets: dict[str, list[dict]]) -> list[dict]:
-    """The unlabelled captions that the first stage scored highest, which a model then labelled."""
-    labels = {r["key"]: r["label"] for r in read(HERE / "labelled/captions.tsv")}
-    return [
-        row(r["text"], "hardest_captions", "train", POLICY[label])
-        for r in sets["plain_captions"]
-        if r["split"] == "train" and (label := labels.get(key(r["text"])))
     ]
 
 
