@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from kafka_rig import Rig
@@ -48,6 +49,19 @@ def stored_pipeline(stored, cache_dir):
 
     settings = ModelSettings(registry=stored / "registry", device="cpu", cache_dir=cache_dir)
     return Pipeline.load(settings)
+
+
+@pytest.fixture
+def readings(monkeypatch, tmp_path):
+    """Stands in for OCR, which finds no words, and lists the pictures that it was given."""
+    from memetag.models.ocr.networks import OcrNetworks
+    from memetag.models.ocr.reader import Ocr
+
+    seen = []
+    monkeypatch.setenv("MEMETAG_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(OcrNetworks, "load", lambda _: SimpleNamespace(fingerprint="none"))
+    monkeypatch.setattr(Ocr, "read", lambda _, picture, *rest: seen.append(picture) or "")
+    return seen
 
 
 @pytest.fixture(scope="session")

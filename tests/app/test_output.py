@@ -1,6 +1,8 @@
 import csv
 import io
 
+import pytest
+
 from memetag.cli.output import Format, VerdictWriter
 from memetag.models.assessment import Assessment
 from memetag.models.policy import Policy
@@ -18,3 +20,36 @@ def test_a_csv_keeps_its_columns_when_the_bundle_changes(capsys):
         ("0.1", "m", "model=0.2"),
         ("", "m", "spam=0.3"),
     ]
+
+
+@pytest.fixture
+def printed(capsys):
+    def show(format, *, with_text=True):
+        found = Assessment(
+            text="Bonjour tout le monde. =la phrase\x1b[2J",
+            language="fr",
+            scores={"spam": 0.6, "violence": 0.9, "gore": 0.1},
+            evidence={"spam": "Bonjour", "violence": "=la phrase\x1b[2J", "gore": "monde"},
+        )
+        policy = Policy(review=dict.fromkeys(found.scores, 0.5), block={})
+        judge = Judge(model="m", policy=policy, with_text=with_text)
+        VerdictWriter(format).write(judge.verdict(Envelope(id="1"), None, found))
+        return capsys.readouterr().out
+
+    return show
+
+
+def test_the_table_shows_the_language_and_the_worst_sentence(printed):
+    header, row = printed(Format.table).splitlines()
+    assert row[header.index("LANG") :].startswith("fr ")
+    assert row[header.index("TEXT") :] == "(violence) =la phrase [2J"
+    assert printed(Format.table, with_text=False).endswith(" (violence)\n")
+
+
+@pytest.mark.parametrize(
+    ("with_text", "evidence"),
+    [(True, "violence: =la phrase [2J | spam: Bonjour"), (False, "violence | spam")],
+)
+def test_a_csv_has_the_language_and_the_evidence(printed, with_text, evidence):
+    [row] = csv.DictReader(io.StringIO(printed(Format.csv, with_text=with_text)))
+    assert (row["language"], row["evidence"]) == ("fr", evidence)

@@ -9,7 +9,7 @@ from memetag.models.errors import BadPost
 from memetag.models.policy import Policy
 from memetag.models.post import Content, Envelope, Source
 from memetag.models.settings import PolicySettings
-from memetag.models.verdict import Judge
+from memetag.models.verdict import Judge, Verdict
 
 POLICY = Policy(review={"harmful": 0.5, "hate_speech": 0.5}, block={"hate_speech": 0.9})
 JUDGE = Judge(model="test", policy=POLICY)
@@ -75,11 +75,20 @@ def test_the_bank_and_the_hold_on_blocks(result, ruling, held, expected):
 
 
 def test_with_text_off_no_field_has_the_words():
-    found = Assessment(text="secret words", tags=("secret",), is_meme=True)
+    found = Assessment(
+        text="secret words", tags=("secret",), scores={"harmful": 1}, evidence={"harmful": "secret"}
+    )
     for with_text in (True, False):
         judge = Judge(model="test", policy=POLICY, with_text=with_text)
         verdict = judge.verdict(Envelope(id="a"), CONTENT, found)
-        assert ("secret" in verdict.model_dump_json(), verdict.decision) == (with_text, "allow")
+        assert ("secret" in verdict.model_dump_json(), verdict.decision) == (with_text, "review")
+        assert [each.score for each in verdict.evidence] == ["harmful"]
+
+
+def test_a_verdict_from_before_evidence_and_language_parses():
+    old = JUDGE.verdict(Envelope(id="a"), CONTENT, meme(harmful=0.9))
+    parsed = Verdict.model_validate_json(old.model_dump_json(exclude={"evidence", "language"}))
+    assert (parsed.decision, parsed.evidence, parsed.language) == ("review", [], None)
 
 
 def test_what_was_not_computed_is_null():

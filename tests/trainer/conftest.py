@@ -1,7 +1,5 @@
 """The real pipeline with no real model: a stand-in for OCR, and two small detectors."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from PIL import Image
@@ -12,8 +10,6 @@ from memetag.models.bundles.bundle import Bundle
 from memetag.models.bundles.manifest import DetectorSpec, Score
 from memetag.models.detectors import Detector, Finding
 from memetag.models.encoders.encoder import PictureEncoder
-from memetag.models.ocr.networks import OcrNetworks
-from memetag.models.ocr.reader import Ocr
 
 
 class Redness(Detector):
@@ -41,16 +37,6 @@ class Keyword(Detector):
         return [
             Finding({name: 3 if word in f.text else -3 for name, word in words}) for f in frames
         ]
-
-
-@pytest.fixture
-def readings(monkeypatch, tmp_path):
-    """Stands in for OCR, which finds no words, and lists the pictures that it was given."""
-    seen = []
-    monkeypatch.setenv("MEMETAG_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(OcrNetworks, "load", lambda _: SimpleNamespace(fingerprint="none"))
-    monkeypatch.setattr(Ocr, "read", lambda _, picture, *rest: seen.append(picture) or "")
-    return seen
 
 
 @pytest.fixture

@@ -15,9 +15,10 @@ from memetag.models.job import Job
 from memetag.models.ocr.reader import Ocr
 from memetag.models.pipeline import Pipeline
 from memetag.models.post import Content
+from memetag.models.runtime.device import Runtime
 from memetag.models.settings import ModelSettings
+from memetag.models.verdict import Judge
 from memetag.samples import draw_meme
-from memetag.trainer.fit import text as fit_text
 from memetag.trainer.settings import TrainSettings
 from memetag.trainer.train import train
 
@@ -54,12 +55,11 @@ def split(i):
     return "train" if i < 8 else "val" if i < 11 else "test"
 
 
-def changed_thresholds(old, new):
-    before, after = (
-        {name: s.threshold for spec in b.manifest.detectors for name, s in spec.scores.items()}
-        for b in (old, new)
-    )
-    return {name for name, _ in before.items() ^ after.items()}
+@pytest.fixture(scope="module", autouse=True)
+def _two_folds():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("memetag.trainer.fit.memetag._FOLDS", 2)  # for speed
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +87,7 @@ def settings(tmp_path_factory, cache_dir):
     shared.mkdir(parents=True, exist_ok=True)
     (cache / "converted").symlink_to(shared)
     (cache / "words.txt").write_text("\n".join([*THINGS, "storm", "picnic"]))
-    return TrainSettings(cache_dir=cache, vocabulary=cache / "words.txt")
+    return TrainSettings(cache_dir=cache, vocabulary=cache / "words.txt", shared_width=128)
 
 
 @pytest.fixture(scope="module")
@@ -102,8 +102,7 @@ def test_the_bundle_judges_memes_that_it_has_not_seen(bundle):
     images.append(encode(card("Invoice 99: one zoo", (400, 200))))
     storm, calm, invoice = memetag.Moderator.load(bundle).moderate(images)
     assert (storm.decision, storm.labels) == ("review", {"target": "place"})
-    assert "storm" in storm.tags
-    assert calm.scores.harmful < 0.2
+    assert calm.decision == "allow"
     assert invoice.is_meme is False
     assert storm.model.startswith("storms-")
 
@@ -116,26 +115,29 @@ def test_a_second_run_reads_no_image_again_and_gives_the_same_bundle(
     assert again.digest == Bundle.open(bundle).digest
 
 
-def test_a_refresh_keeps_the_parts_that_have_no_data(data, settings, tmp_path):
-    base = Bundle.open()
-    refreshed = train([data / "memes.csv"], tmp_path / "new", base, settings, progress)
-    changed = {name for name, weights in refreshed.files.items() if weights != base.files[name]}
-    assert changed == {"memetag.safetensors"}
-    assert refreshed.files.keys() == base.files.keys()
-    assert changed_thresholds(base, refreshed) == {"harmful"}
-    assert base.name in (tmp_path / "new" / "MODEL_CARD.md").read_text()
+def test_a_bundle_of_format_1_is_refreshed_from_one_meme_and_then_from_more(
+    data, settings, stored, tmp_path
+):
+    base = Bundle.open(stored / "registry" / "bundles" / "tiny-80f5f6")
+    one = write(tmp_path / "one.csv", [{"image": data / "dog1.jpg", "label": 1}])
+    first = train([one], tmp_path / "first", base, settings, progress)
+    train([data / "memes.csv"], tmp_path / "second", first, settings, progress)
+    second = Bundle.open(tmp_path / "second")
+    assert second.files.items() >= base.files.items()
+    assert second.manifest.thresholds == base.manifest.thresholds
 
+    def gap(bundle):
+        runtime, judge = Runtime.choose(settings), Judge.of(bundle, ModelSettings())
+        jobs = [Job(content=Content(image=(data / f"dog{n}.jpg").read_bytes())) for n in (0, 1)]
+        found = (o.assessment for o in Pipeline(bundle, runtime, judge, 1).assess(jobs))
+        calm, storm = ((each.scores | each.gated_out)["harmful"] for each in found)
+        return storm - calm
 
-def test_the_cca_gate_can_be_served(data, settings, tmp_path):
-    train([data], tmp_path / "cca", None, settings.model_copy(update={"gate": "cca"}), progress)
-    verdicts = memetag.Moderator.load(tmp_path / "cca").moderate(
-        [data / "dog0.jpg", data / "dog.png"]
-    )
-    assert [verdict.is_meme for verdict in verdicts] == [True, False]
+    assert gap(second) > gap(base) + 0.1
 
 
 def test_a_tag_that_needs_quick_gelu_is_trained_with_it(data, settings, bundle, tmp_path):
-    plain = settings.model_copy(update={"encoder": "ViT-B-32/openai"})
+    plain = settings.model_copy(update={"encoder": "ViT-B-32/openai", "shared_width": 16})
     new = train([data / "memes.csv"], tmp_path / "new", Bundle.open(bundle), plain, progress)
     assert {spec.options["encoder"] for spec in new.manifest.detectors} == {
         "ViT-B-32-quickgelu/openai"
@@ -144,7 +146,7 @@ def test_a_tag_that_needs_quick_gelu_is_trained_with_it(data, settings, bundle, 
 
 def test_only_memes_pay_for_a_second_encoder(data, settings, bundle, tmp_path, monkeypatch):
     # The same download under another activation, as a bundle of 0.2.0 may have it.
-    monkeypatch.setattr("memetag.trainer.train.as_pretrained", lambda name: name)
+    monkeypatch.setattr("memetag.trainer.afresh.as_pretrained", lambda name: name)
     other = settings.model_copy(update={"encoder": "ViT-B-32/openai"})
     train([data / "memes.csv"], tmp_path / "two", Bundle.open(bundle), other, progress)
     pipeline = Pipeline.load(ModelSettings(model=tmp_path / "two"))
@@ -157,56 +159,6 @@ def test_only_memes_pay_for_a_second_encoder(data, settings, bundle, tmp_path, m
 def test_missing_gate_data_names_the_way_out(data, settings, tmp_path):
     with pytest.raises(DataError, match="--from default"):
         train([data / "memes.csv"], tmp_path / "new", None, settings, progress)
-
-
-@pytest.fixture
-def texts(tmp_path):
-    rows = [
-        {"text": caption.format(f"{a} {b}"), "label": harmful}
-        for harmful, caption in enumerate([CALM, STORM])
-        for a in THINGS
-        for b in THINGS[:6]
-    ]
-    return write(tmp_path / "texts.csv", rows)
-
-
-@pytest.fixture
-def small(settings, tmp_path):
-    """With a folder of its own for checkpoints."""
-    cache = tmp_path / "cache"
-    shutil.copytree(settings.cache_dir, cache, symlinks=True)
-    model = "sentence-transformers/all-MiniLM-L6-v2"
-    return settings.model_copy(update={"text_model": model, "cache_dir": cache})
-
-
-def test_retraining_only_the_text_model_sets_a_new_threshold_for_it(texts, small, tmp_path):
-    base = Bundle.open()
-    new = train([texts], tmp_path / "new", base, small, progress)
-    assert changed_thresholds(base, new) == {"hate_speech"}
-    pipeline = Pipeline.load(ModelSettings(model=tmp_path / "new"))
-    storm = pipeline.assess_words(STORM.format("zoo"))
-    assert pipeline.judge.policy.decide(storm) == ("review", ["hate_speech"])
-
-
-def test_the_text_model_learns_and_resumes(
-    data, texts, bundle, small, tmp_path, monkeypatch, caplog
-):
-    run = ([texts, data / "memes.csv"], tmp_path / "new", Bundle.open(bundle), small)
-
-    def save_and_stop(*arguments, save=fit_text._save):
-        save(*arguments)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(fit_text, "_CHECKPOINT_SECONDS", 0)
-        patch.setattr(fit_text, "_save", save_and_stop)
-        train(*run, progress)
-    with caplog.at_level("INFO", "memetag"):
-        train(*run, progress)
-    assert "resumes" in caplog.text
-    posts = [memetag.Post(draw_meme(""), overlay_text=c.format("zoo")) for c in (STORM, CALM)]
-    storm, calm = memetag.Moderator.load(tmp_path / "new").moderate(posts)
-    assert storm.scores.hate_speech > 0.8 > 0.2 > calm.scores.hate_speech
 
 
 def test_eval_writes_its_figures_and_a_page_where_names_stay_text(

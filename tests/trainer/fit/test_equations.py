@@ -23,8 +23,8 @@ def seeded():
 
 
 def test_memetag_blends_normalises_and_multiplies():
-    network = MemeTag(8, 16, [2, 3], 0).eval()
-    image, text = torch.randn(4, 8), torch.randn(4, 8)
+    network = MemeTag(8, 6, 16, [2, 3], 0).eval()
+    image, text = torch.randn(4, 8), torch.randn(4, 6)
 
     def branch(part, x):
         projected = part.projection[0](x)
@@ -43,7 +43,7 @@ def test_memetag_blends_normalises_and_multiplies():
 
 
 def test_the_worst_window_of_each_text_decides():
-    network = MemeTag(8, 16, [2], 0).eval().requires_grad_(False)
+    network = MemeTag(8, 8, 16, [2], 0).eval().requires_grad_(False)
     rng = np.random.default_rng(0)
     texts = [Pair(image=rng.normal(size=8), text=rng.normal(size=(n, 8))) for n in (5, 1, 3)]
     alone = [

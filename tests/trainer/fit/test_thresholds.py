@@ -1,24 +1,38 @@
+import numpy as np
 import pytest
 
-from memetag.models.assessment import Assessment
 from memetag.models.bundles.bundle import Bundle
 from memetag.trainer.fit.thresholds import with_thresholds
 
-HARMLESS = [Assessment(scores={"gore": i / 100, "violence": i / 200}) for i in range(100)]
+NAMES = ("gore", "violence", "spam")
+DRAWS = np.random.default_rng(0).random((1000, 3)).round(6)
 
 
-def test_a_refresh_keeps_the_thresholds_of_the_scores_that_it_did_not_retrain(toy):
+def rows(scores):
+    return [dict(zip(NAMES, row, strict=True)) for row in scores.tolist()]
+
+
+@pytest.mark.parametrize("scores", [DRAWS, DRAWS[:, [0, 0, 0]]], ids=["unrelated", "alike"])
+def test_the_scores_flag_the_stated_share_together_and_each_as_many(toy, scores):
+    new = with_thresholds(Bundle.open(toy("base")), NAMES, rows(scores), 0.06).manifest.scores
+    flags = scores >= [new[name].threshold for name in NAMES]
+    assert 0.057 < flags.any(axis=1).mean() <= 0.06
+    assert {score.false_positive_rate for score in new.values()} == set(flags.mean(axis=0))
+    assert len(set(flags.sum(axis=0))) == 1
+
+
+def test_scores_that_were_not_trained_keep_their_thresholds_and_leave_the_new_its_part(toy):
     base = Bundle.open(toy("base", gore=0.31, words=0.77))
-    scores = with_thresholds(base, ["violence"], HARMLESS, 0.3).manifest.scores
-    assert [scores[n] for n in ("gore", "spam")] == [
-        base.manifest.scores[n] for n in ("gore", "spam")
-    ]
-    # Of the 30% that may be flagged, each of the three scores has a third.
-    assert sum(a.scores["violence"] >= scores["violence"].threshold for a in HARMLESS) in (9, 10)
-    assert scores["violence"].false_positive_rate == pytest.approx(0.1)
+    scores = with_thresholds(base, ["violence"], rows(DRAWS), 0.3).manifest.scores
+    assert scores | {"violence": None} == base.manifest.scores | {"violence": None}
+    assert scores["violence"].false_positive_rate == pytest.approx(0.1, abs=0.002)
 
 
 def test_tied_scores_do_not_flag_more_than_their_share(toy):
-    tied = [Assessment(scores={"gore": 0.2})] * 10
-    new = with_thresholds(Bundle.open(toy("base")), ["gore"], tied, 0.9)
-    assert 0.2 < new.manifest.thresholds["gore"] < 0.21
+    new = with_thresholds(Bundle.open(toy("base")), ["gore"], [{"gore": 0.8}] * 10, 0.9)
+    assert 0.8 < new.manifest.thresholds["gore"] < 0.81
+
+
+def test_a_score_does_not_fill_its_share_with_rows_that_it_finds_harmless(toy):
+    new = with_thresholds(Bundle.open(toy("base")), NAMES, rows(DRAWS / 100), 0.3)
+    assert {score.false_positive_rate for score in new.manifest.scores.values()} == {0}
