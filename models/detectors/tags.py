@@ -33,7 +33,8 @@ def _distinct(candidates: Iterable[tuple[str, TagRule, float]], words: str) -> I
     for tag, rule, nearness in candidates:
         floor = rule.said if (phrase := words_of(tag)) in words else rule.unsaid
         if floor is not None and nearness >= floor:
-            about = {rule.synonyms, *(word[:_STEM].removesuffix("s") for word in phrase.split())}
+            stems = (word[:_STEM].removesuffix("s") for word in phrase.split())
+            about: set[str | int] = {rule.synonyms, *stems}
             if not about & used:
                 used |= about
                 yield tag

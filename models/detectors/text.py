@@ -46,7 +46,8 @@ class TextDetector(Detector):
         return [found[frame.text] for frame in frames]
 
     def summary(self, frame: Frame) -> NDArray[np.float32]:
-        return np.mean(frame.vectors[self._model.windows.fingerprint], axis=0, dtype=np.float32)
+        windows = frame.vectors[self._model.windows.fingerprint]
+        return np.asarray(windows.mean(axis=0, dtype=np.float32))
 
     def _finding(self, frame: Frame, budget: Budget) -> Finding:
         windows, sentences = (frame.vectors[encoder.fingerprint] for encoder in self.encoders)

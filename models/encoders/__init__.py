@@ -1,1 +1,1 @@
-"""Pictures and words as vectors. It may import `images` and `runtime`."""
+"""Pictures and words as vectors. It may import `bundles`, `images` and `runtime`."""

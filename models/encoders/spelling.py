@@ -103,7 +103,7 @@ def plain(text: str) -> str:
     text = _DECORATION.sub(" ", text.translate(_EMOJI))
     text = _HASHTAG.sub(lambda tag: f" {_CAMEL_HUMP.sub(' #', tag[0])}", text)
     text = _in_one_alphabet(text)
-    text = _SPACED.sub(_joined, text)
+    text = _SPACED.sub(lambda run: _joined(run[0]), text)
     spelled = _LEET_WORD.sub(lambda word: _without_leet(word[0]), text)
     if sum(a != b for a, b in zip(text.split(), spelled.split(), strict=True)) > 1:
         spelled = _LONE_DIGIT.sub(lambda digit: _LEET[digit[0]][0], spelled)  # "1 h4t3 y0u"
@@ -122,24 +122,23 @@ def _in_one_alphabet(text: str) -> str:
     cyrillic = len(_IN_CYRILLIC.findall(lower.translate(_TO_LATIN)))
     has_foreign_words = 10 * len(_CYRILLIC_OR_GREEK.findall(lower.translate(_TO_LATIN))) >= latin
 
-    def word(found: regex.Match[str]) -> str:
+    def respelled(word: str) -> str:
         if cyrillic > latin:
-            mixed = _IN_CYRILLIC.search(found[0])
-            return found[0].lower().translate(_TO_CYRILLIC if mixed else {})
-        as_latin = found[0].translate(_GREEK_CAPITALS).lower().translate(_TO_LATIN)
-        disguised = _LATIN.search(found[0]) or not has_foreign_words
+            return word.lower().translate(_TO_CYRILLIC if _IN_CYRILLIC.search(word) else {})
+        as_latin = word.translate(_GREEK_CAPITALS).lower().translate(_TO_LATIN)
+        disguised = _LATIN.search(word) or not has_foreign_words
         is_latin = disguised and len(_LATIN.findall(as_latin)) == len(as_latin)
-        return as_latin if is_latin else found[0].lower()
+        return as_latin if is_latin else word.lower()
 
-    return _LETTERS.sub(word, text)
+    return str(_LETTERS.sub(lambda found: respelled(found[0]), text))
 
 
-def _joined(spaced: regex.Match[str]) -> str:
-    letters = spaced[0][::2]
+def _joined(spaced: str) -> str:
+    letters = spaced[::2]
     if 2 * sum(map(str.isalpha, letters)) < len(letters):  # a count-down, a date or a score
-        return spaced[0]
+        return spaced
     if len(letters) == 3 and set(letters) <= _ONE_LETTER_WORDS:  # as Russian sentences often have
-        return spaced[0]
+        return spaced
     return _split("".join(_LEET.get(letter, [letter])[0] for letter in letters))
 
 

@@ -142,7 +142,7 @@ def _corrected(learner: _Learner, base: Bundle, examples: Sequence[Example]) -> 
         for name, value in new.items()
     }
     file = f"{spec.name}.correction.safetensors"
-    unmeasured = {"false_positive_rate": None, "validation": {}}
+    unmeasured: dict[str, object] = {"false_positive_rate": None, "validation": {}}
     counts = {s: n + spec.trained_on.get(s, 0) for s, n in by_source(examples).items()}
     update = {
         "correction": file,
