@@ -24,6 +24,7 @@ from memetag.trainer.fit.memory import Memory
 
 _FEWEST_STEPS = 400  # a small data set gets more passes, up to `_MOST_EPOCHS`
 _MOST_EPOCHS = 70
+_FLATTEST = 0.01  # a slope: a few unlucky rows must not turn a score upside down
 
 
 @dataclass(frozen=True)
@@ -109,10 +110,11 @@ def calibrated(margins: Sequence[float], labels: Sequence[bool | None]) -> Score
     x, y = np.array(margins), np.array(labels, bool)
     spread = float(x.std()) or 1.0
     # The penalty keeps the slope finite where a small validation set is separable.
-    fit = LogisticRegression(C=10).fit((x / spread)[:, None], y)
+    fit = LogisticRegression(C=10).fit(((x - x.mean()) / spread)[:, None], y)
+    slope = max(fit.coef_[0, 0], _FLATTEST) / spread
     return Score(
         threshold=1,
-        calibration=Calibration(slope=fit.coef_[0, 0] / spread, intercept=fit.intercept_[0]),
+        calibration=Calibration(slope=slope, intercept=fit.intercept_[0] - slope * x.mean()),
         validation={"rows": len(y), "auroc": round(roc_auc_score(y, x), 4)},
     )
 

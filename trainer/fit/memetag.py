@@ -85,7 +85,9 @@ def fit_memetag(
     folds = np.array(folds_of(train, inputs.encoders.picture, _FOLDS))
     for fold in np.unique(folds):
         seen, unseen = (np.flatnonzero(rows).tolist() for rows in (folds != fold, folds == fold))
-        network = fitted_on(seen or unseen, f"MemeTAG, fold {fold + 1}")
+        if not {True, False} <= {examples[i].harmful for i in seen}:
+            seen += unseen  # a class is all near-copies, and without it each row would score wrong
+        network = fitted_on(seen, f"MemeTAG, fold {fold + 1}")
         margins[unseen], _, tag = network.worst_windows([pairs[i] for i in unseen])
         nearness[unseen] = network.nearness(tag)
     network = fitted_on(range(len(train)), "MemeTAG")

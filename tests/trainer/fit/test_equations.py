@@ -11,6 +11,7 @@ from memetag.cli.output import progress
 from memetag.models.detectors.memetag import ArcFace, MemeTag
 from memetag.models.detectors.paired import Pair
 from memetag.trainer.fit.atin import Atin
+from memetag.trainer.fit.fitting import calibrated
 from memetag.trainer.fit.gate import fit_cca_svm, fit_siamese
 from memetag.trainer.fit.memetag import joint_loss
 from memetag.trainer.fit.tasks import MISSING, classification_loss
@@ -81,6 +82,15 @@ def test_atin_adds_what_its_query_attends_to_then_normalises_and_averages():
     context = atin.attention.out_proj(attention @ (keywords @ v.T))
     expected = functional.layer_norm(keywords + context, [8]).mean(dim=0)
     torch.testing.assert_close(atin(keywords[None])[0], expected)
+
+
+def test_calibration_never_turns_a_score_upside_down():
+    right, wrong = (
+        calibrated([10, 11, 12, 13], labels).calibration
+        for labels in ([False, False, True, True], [True, True, False, False])
+    )
+    assert right(10) < 0.1 < 0.9 < right(13)
+    assert 0.45 < wrong(10) < wrong(13) < 0.55
 
 
 def auroc(margin, truth):
