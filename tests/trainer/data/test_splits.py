@@ -2,22 +2,31 @@ from collections import Counter
 
 import numpy as np
 
-from memetag.models.detectors.paired import Pair
+from memetag.models.encoders.encoder import PictureEncoder
+from memetag.models.features import Features, Frame
 from memetag.trainer.data.examples import Example
-from memetag.trainer.data.splits import leaks, near_copies, with_splits
+from memetag.trainer.data.samples import Sample
+from memetag.trainer.data.splits import folds_of, leaks, near_copies, with_splits
 
 
 def example(split=None, harmful=False):
     return Example(source="s", where="", split=split, harmful=harmful)
 
 
-def test_near_copies_share_both_picture_and_words():
+def sample(picture, text):
+    frame = Frame(index=0, text=text, vectors={"picture": picture[None]})
+    return Sample(example=example(), sha256=f"{picture}{text}", features=Features(frames=(frame,)))
+
+
+def test_near_copies_share_both_picture_and_words_and_then_a_fold():
+    encoder = PictureEncoder(fingerprint="picture", side=1, network=None)
+    words, misread = "when the tests pass on the first try", "WHEN THE TESTS\nPASSON THE FIRST TRV"
     a, b = np.eye(2)
     close = np.array([0.99, 0.14])
-    pairs = [(a, a), (close, close), (a, b), (b, a)]
-    groups = near_copies([Pair(image=image, text=text[None]) for image, text in pairs])
-    assert groups[0] == groups[1]
-    assert len(set(groups)) == 3
+    samples = [sample(a, words), sample(close, misread), sample(a, "me"), sample(b, words)]
+    for groups in (near_copies(samples, encoder), folds_of(samples, encoder, 4)):
+        assert groups[0] == groups[1]
+        assert len(set(groups)) == 3
 
 
 def test_made_splits_keep_groups_whole_and_both_classes_in_validation():
