@@ -94,7 +94,7 @@ wordless = [sample.example for sample in memes if not sample.features.with_words
 sources = sorted({example.source for example in examples})
 
 words = HashingVectorizer(ngram_range=(1, 2), binary=True, alternate_sign=False)
-texts = words.transform({r["text"] for name in ("warm_up", "texts") for r in lines(f"{name}.jsonl")})
+texts = words.transform({r["text"] for name in ("first", "second", "texts") for r in lines(f"{name}.jsonl")})
 known_words = set()
 for start in range(0, len(with_words), 200):
     some = with_words[start : start + 200]

@@ -8,6 +8,6 @@ data=$1 work=$2
 "$root/run" --help >/dev/null
 "$root/.venv/bin/python" "$root/recipes/prepare.py" "$data" "$work"
 set -a && . "$root/recipes/default.env" && set +a
-"$root/run" train "$work"/{real,drawn,texts}.jsonl --warm-up "$work/warm_up.jsonl" \
-    --out "$root/models/default"
+"$root/run" train "$work"/{real,drawn,texts}.jsonl --out "$root/models/default" \
+    --warm-up "$work/first.jsonl" --warm-up "$work/second.jsonl"
 cat "$root/recipes/card.md" >>"$root/models/default/MODEL_CARD.md"

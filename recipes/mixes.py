@@ -1,4 +1,4 @@
-"""What the text model is trained and calibrated on."""
+"""What the text model is trained on in its three stages, and calibrated on."""
 
 import random
 import re
@@ -40,7 +40,7 @@ def to_gloss(sets: dict[str, list[dict]]) -> list[dict]:
 
 # Training rows from each corpus for the first stage, and the share of them that is harmful.
 # Stormfront is never trained on, so that one English corpus measures how well the model carries.
-WARM_UP = {
+FIRST = {
     "dynahate": (33_000, None),
     "captions": (15_000, None),
     "plain_captions": (4000, None),
@@ -65,16 +65,16 @@ WARM_UP = {
 }
 
 
-def warm_up(sets: dict[str, list[dict]]) -> list[dict]:
+def first(sets: dict[str, list[dict]]) -> list[dict]:
     rng = random.Random(0)
     rows = []
-    for name, (count, harmful) in WARM_UP.items():
+    for name, (count, harmful) in FIRST.items():
         rows += some(sets[name], "train", count, rng, harmful)
     rows += [r for name in sets if "written" in name for r in sets[name] if r["split"] == "train"]
     return distinct(rows + glossed(to_gloss(sets), 11_000, rng))
 
 
-MAIN = {
+SECOND = {
     "dynahate": (21_000, None),
     "captions": (15_000, None),
     "plain_captions": (2500, None),
@@ -97,28 +97,36 @@ MAIN = {
 VALIDATION = {"captions": 2000, "dynahate": 700, "abuse_jigsaw": 600, "abuse_ethos": 100}
 
 
-def main(sets: dict[str, list[dict]]) -> list[dict]:
-    """The second stage, which is nearer to memes, and the validation rows."""
+def second(sets: dict[str, list[dict]]) -> list[dict]:
+    """With more languages, swapped groups, and what the first stage found hard."""
     rng = random.Random(1)
-    written = [r for name in sets if re.match("written|main_stage", name) for r in sets[name]]
+    written = [r for name in sets if name.startswith("written") for r in sets[name]]
     # The first stage scored 36,000 unlabelled captions, and a model labelled the highest.
     unlabelled = [r["text"] for r in sets["plain_captions"] if r["split"] == "train"]
     rows = written + by_policy(unlabelled, "hardest_captions") + debris(sets, 800, rng)
-    for name, (count, harmful) in MAIN.items():
+    for name, (count, harmful) in SECOND.items():
         rows += some(sets[name], "train", count, rng, harmful)
     rows += [r for r in swaps.group_captions() if r["split"] == "train"]
     sentences = [r for r in to_gloss(sets) if "hate_speech" in r]
     swapped = swaps.other_groups(sentences, 3500, rng) + swaps.unprotected(sentences, 900, rng)
     rows += swapped + glossed(to_gloss(sets) + swapped, 12_000, rng)
+    return distinct(rows)
+
+
+def last(sets: dict[str, list[dict]], before: list[dict]) -> list[dict]:
+    """Memes' own words, with enough of the rest that it is not forgotten; and validation rows."""
+    rng = random.Random(2)
+    rows = [r for r in before if r["split"] == "val" or rng.random() < share_kept(r)]
+    rows += [r for name in sets if name.startswith("last_stage") for r in sets[name]]
     for name, count in VALIDATION.items():
         rows += some(sets[name], "val", count, rng)
-    rows = distinct(rows + checks())
-    # What is scarce or nearest to memes is seen twice, and hateful captions three times.
-    train = [r for r in rows if r["split"] == "train"]
-    captions = [r for r in train if r["source"] in ("captions", "pridemm")]
-    rows += [r for r in train if re.match("written.*_en$", r["source"])]
-    rows += [r for r in captions if r["source"] == "captions" or is_harmful(r)]
-    return rows + [r for r in captions if r["hate_speech"] == 1]
+    return distinct(rows + checks())
+
+
+def share_kept(row: dict) -> float:
+    if row["source"] in ("captions", "pridemm", "hardest_captions"):
+        return 1 if is_harmful(row) else {"captions": 0.7}.get(row["source"], 0.3)
+    return 0.7 if row["source"].startswith("written") else 0.24
 
 
 def checks() -> list[dict]:

@@ -72,7 +72,7 @@ class Afresh:
             if {"val", None} & {example.split for example in texts} != {"val"}:
                 copies = [(example.text or "").casefold() for example in texts]
                 texts = with_splits(texts, copies, settings.seed)
-            warm_up = read_split([settings.warm_up], "train", []) if settings.warm_up else []
+            warm_up = [read_split([file], "train", []) for file in settings.warm_up]
             fitted.append(fit_text(texts, warm_up, settings, self.sampler.runtime, progress))
             ordinary = [(e, {}) for e in texts if e.split == "val" and e.harmful is False]
 

@@ -78,9 +78,10 @@ class TrainSettings(RuntimeSettings):
         default="sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
         description="The transformer to fine-tune on texts: a hub name or a folder.",
     )
-    warm_up: Path | None = Field(
-        default=None,
-        description="Labelled texts for one pass before the data, such as public corpora.",
+    warm_up: list[Path] = Field(
+        default=[],
+        description="Labelled texts for one pass before the data, such as public corpora. "
+        "Repeat it for more stages, each of which learns more slowly.",
     )
     text_epochs: int = Field(default=2, ge=1, description="Its passes over the texts.")
     text_learning_rate: float = Field(default=1.5e-4, gt=0, description="Its peak learning rate.")

@@ -149,7 +149,7 @@ def world(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def base(world):
-    return world.train("base", [world.texts, world.memes, world.others], warm_up=world.warm_up)
+    return world.train("base", [world.texts, world.memes, world.others], warm_up=[world.warm_up])
 
 
 def specs(bundle):
@@ -198,7 +198,7 @@ def test_a_new_kind_of_gate_is_trained_on_the_text_model_that_is_kept(world, bas
 def test_a_text_model_that_is_trained_again_resumes_and_sets_only_its_own_thresholds(
     world, base, caplog
 ):
-    same = {"warm_up": world.warm_up, "text_model": world.settings.text_model}
+    same = {"warm_up": [world.warm_up], "text_model": world.settings.text_model}
     with caplog.at_level("INFO", "memetag"):
         new = world.train("texts", [world.texts], base, **same)
     assert caplog.text.count("resumes") == 2

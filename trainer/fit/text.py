@@ -5,6 +5,7 @@ import logging
 import random
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -29,7 +30,7 @@ from memetag.trainer.data.examples import CATEGORIES, Example
 from memetag.trainer.data.samples import Progress, words_as_frame
 from memetag.trainer.fit.fitting import Fitted, by_source, calibrated, of_split, require_both
 from memetag.trainer.fit.memory import memory_of
-from memetag.trainer.fit.tuning import TextClassifier, batches_of, tune
+from memetag.trainer.fit.tuning import Labelled, TextClassifier, batches_of, tune
 from memetag.trainer.settings import TrainSettings
 
 log = logging.getLogger(__name__)
@@ -50,7 +51,7 @@ def text_labels(example: Example) -> dict[str, float]:
 
 def fit_text(
     examples: Sequence[Example],
-    warm_up: Sequence[Example],
+    warm_up: Sequence[Sequence[Example]],
     settings: TrainSettings,
     runtime: Runtime,
     progress: Progress,
@@ -67,7 +68,7 @@ def fit_text(
         files=list(files),
         options=TextDetector.Options(text_model=spec, languages=[]).model_dump(),
         about=f"{settings.text_model}, fine-tuned",
-        trained_on=by_source([*warm_up, *train]),
+        trained_on=by_source(chain(*warm_up, train)),
     )
 
     # The calibration is of the network as it is served, in 8 bits.
@@ -124,7 +125,7 @@ def _checked_languages(val: Sequence[Example], margins: Sequence[float]) -> list
 
 def _tuned(
     train: Sequence[Example],
-    warm_up: Sequence[Example],
+    warm_up: Sequence[Sequence[Example]],
     names: Sequence[str],
     settings: TrainSettings,
     runtime: Runtime,
@@ -140,16 +141,19 @@ def _tuned(
     model = TextClassifier(transformer, len(names)).to(runtime.device)
     passages = Passages(Tokenizer.from_file(str(tokenizer)), _WINDOW)
 
-    peak, passes = settings.text_learning_rate, list(train) * settings.text_epochs
-    stages = (
-        [(warm_up, peak), (passes, _RATE_AFTER_WARM_UP * peak)] if warm_up else [(passes, peak)]
-    )
+    stages: list[tuple[list[Labelled], Path, float]] = []
     run = f"{base} {weights_sha256}" if Path(base).is_dir() else base
-    for examples, rate in stages:
+    rate = settings.text_learning_rate
+    for examples in [*warm_up, list(train) * settings.text_epochs]:
         rows = [(e.text or "", tuple(map(text_labels(e).get, names))) for e in examples]
         run = fingerprint(run, rate, settings.seed, rows)
-        batches = batches_of(rows, lambda t: [w.ids for w in passages.windows(t)], settings.seed)
         checkpoint = runtime.cache_dir / "checkpoints" / f"text-{run}.safetensors"
+        if checkpoint.exists():  # then the stages before it are over
+            stages.clear()
+        stages.append((rows, checkpoint, rate))
+        rate *= _RATE_AFTER_WARM_UP
+    for rows, checkpoint, rate in stages:
+        batches = batches_of(rows, lambda t: [w.ids for w in passages.windows(t)], settings.seed)
         tune(model, batches, checkpoint, rate, progress)
 
     layers = _exported(model.cpu().eval().transformer)
