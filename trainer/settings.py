@@ -58,6 +58,11 @@ class TrainSettings(RuntimeSettings):
         default=0.5, ge=0, lt=1, description="λ, the weight of the reconstruction loss."
     )
     shared_width: int = Field(default=1024, ge=16, description="Of MemeTAG's hidden layers.")
+    linear_weight: float = Field(
+        default=1.5,
+        ge=0,
+        description="The weight of a linear model beside MemeTAG's network. 0 is the paper's MemeTAG.",
+    )
     atin_heads: int = Field(default=8, ge=1, description="ATIN's attention heads.")
     keywords: Literal["clip", "column", "local", "endpoint"] = Field(
         default="clip",

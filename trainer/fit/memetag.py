@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import safetensors.numpy
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -32,12 +33,13 @@ from memetag.trainer.fit.fitting import (
     require_both,
 )
 from memetag.trainer.fit.keywords import KEYWORDS, PADDING, Keywords, embed_words
+from memetag.trainer.fit.linear import Correction, fit_line, shifts
 from memetag.trainer.fit.memory import memory_of
 from memetag.trainer.fit.tags import tag_rules
 from memetag.trainer.fit.tasks import Tasks, balanced_weights, classification_loss
 from memetag.trainer.settings import TrainSettings
 
-_FILE = "memetag.safetensors"
+_FILE, _LINE = "memetag.safetensors", "memetag.correction.safetensors"
 _MOST_TAGS = 2000
 _FOLDS = 4
 _ONLY_IF_FLAGGED = {"target": [HARMFUL], "group": [HARMFUL, "hate_speech"]}
@@ -50,6 +52,17 @@ class _Tags:
     targets: Tensor  # (memes, width), and 0 for a meme that has no keywords
     names: list[str]
     vectors: Tensor  # (tags, width)
+
+
+@dataclass(frozen=True)
+class _Model:
+    network: MemeTag
+    line: Correction
+
+    def judge(self, pairs: Sequence[Pair]) -> tuple[Tensor, Tensor]:
+        """The margins of harm, and the nearness of each tag."""
+        margins, _, tag = self.network.worst_windows(pairs)
+        return margins + torch.from_numpy(shifts(self.line, pairs)), self.network.nearness(tag)
 
 
 def split_memes(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
@@ -77,7 +90,7 @@ def fit_memetag(
     tasks = Tasks.of(examples)
     tags = _tags(keywords, inputs, tasks, tasks.labels(examples), settings, progress)
 
-    def fitted_on(rows: Sequence[int], description: str) -> MemeTag:
+    def fitted_on(rows: Sequence[int], description: str) -> _Model:
         chosen = [(examples[i], pairs[i], tags.targets[i]) for i in rows]
         return _fit(description, chosen, tasks, tags, inputs, settings, progress)
 
@@ -87,11 +100,10 @@ def fit_memetag(
         seen, unseen = (np.flatnonzero(rows).tolist() for rows in (folds != fold, folds == fold))
         if not {True, False} <= {examples[i].harmful for i in seen}:
             seen += unseen  # a class is all near-copies, and without it each row would score wrong
-        network = fitted_on(seen, f"MemeTAG, fold {fold + 1}")
-        margins[unseen], _, tag = network.worst_windows([pairs[i] for i in unseen])
-        nearness[unseen] = network.nearness(tag)
-    network = fitted_on(range(len(train)), "MemeTAG")
-    in_val = network.worst_windows([sample.pair(inputs.encoders) for sample in val])[0]
+        model = fitted_on(seen, f"MemeTAG, fold {fold + 1}")
+        margins[unseen], nearness[unseen] = model.judge([pairs[i] for i in unseen])
+    model = fitted_on(range(len(train)), "MemeTAG")
+    in_val, _ = model.judge([sample.pair(inputs.encoders) for sample in val])
     held_out = [*margins.tolist(), *in_val.tolist()]
     known = zip(held_out, [sample.example.harmful for sample in [*train, *val]], strict=True)
     score = calibrated(*zip(*((m, label) for m, label in known if label is not None), strict=True))
@@ -106,7 +118,7 @@ def fit_memetag(
     )
     # An untrained reconstruction names noise.
     shown = [i for i, r in enumerate(rules) if r.said is not None and settings.reconstruction]
-    network.tag_vectors = network.tag_vectors[shown]
+    model.network.tag_vectors = model.network.tag_vectors[shown]
     options = MemeTagDetector.Options(
         **inputs.options(pairs[0]),
         shared_width=settings.shared_width,
@@ -114,7 +126,7 @@ def fit_memetag(
         tags=[tags.names[i] for i in shown],
         tag_rules=[rules[i] for i in shown],
     )
-    files = {_FILE: serialise(network), **inputs.files}
+    files = {_FILE: serialise(model.network), **inputs.files}
     spec = DetectorSpec(
         name="memetag",
         kind=MemeTagDetector.kind,
@@ -122,10 +134,12 @@ def fit_memetag(
         scores={HARMFUL: score},
         files=list(files),
         options=options.model_dump(),
+        correction=_LINE,
         labels_if={task: by for task, by in _ONLY_IF_FLAGGED.items() if task in tasks.classes},
         about=f"MemeTAG on {inputs.about}; keywords from {keywords.origin}",
         trained_on=by_source(examples),
     )
+    files[_LINE] = safetensors.numpy.save(model.line)
     memory = memory_of([pair.summary for pair in pairs], [bool(e.harmful) for e in examples])
     return Fitted.of(spec, files, memory), [score.calibration(margin) for margin in held_out]
 
@@ -138,15 +152,16 @@ def _fit(
     inputs: Inputs,
     settings: TrainSettings,
     progress: Progress,
-) -> MemeTag:
+) -> _Model:
     examples, pairs, targets = zip(*memes, strict=True)
     labels, target = tasks.labels(examples), torch.stack(targets)
-    votes = torch.tensor([example.scores.get(HARMFUL, torch.nan) for example in examples])
+    votes = np.array([e.scores.get(HARMFUL, e.harmful) for e in examples], np.float32)
+    balance = balanced_weights(examples)
 
     # Each window of a long text is a row, and together they weigh as one meme.
     image, text, counts = window_inputs(pairs)
     meme = torch.arange(len(memes)).repeat_interleave(torch.tensor(counts))
-    weights = (balanced_weights(examples) / torch.tensor(counts))[meme]
+    weights = (balance / torch.tensor(counts))[meme]
 
     widths = image.shape[1], text.shape[1], settings.shared_width
     network = MemeTag(*widths, tasks.sizes, len(tags.names))
@@ -156,7 +171,7 @@ def _fit(
 
     def loss(rows: Tensor) -> Tensor:
         cosines, tag = network(image[rows], text[rows])
-        truth, vote = labels[meme[rows]], votes[meme[rows]]
+        truth, vote = labels[meme[rows]], torch.from_numpy(votes)[meme[rows]]
         # Half a vote is harmful in half of the passes.
         truth[:, 0] = torch.where(vote.isnan(), truth[:, 0], torch.rand(len(rows)) < vote)
         return joint_loss(cosines, tag, truth, target[meme[rows]], weights[rows], settings)
@@ -166,7 +181,8 @@ def _fit(
     optimise(description, network, adam, loss, **sizes, progress=progress)
     network.tag_vectors.copy_(tags.vectors)
     network.tag_centre.copy_(network(image, text)[1].mean(dim=0))
-    return network
+    spread = settings.linear_weight * float(network.worst_windows(pairs)[0].std())
+    return _Model(network, fit_line(pairs, votes, balance.numpy(), spread))
 
 
 def joint_loss(

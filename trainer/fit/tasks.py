@@ -14,8 +14,8 @@ from memetag.trainer.data.examples import Example
 
 MISSING = -1
 
-_HARMFUL_FOR_EACH_HARMLESS = 0.4
-_HEAVIEST = 10
+_HARMFUL_FOR_EACH_HARMLESS = 0.1
+_BALANCE = 0.5  # at 1, harm would weigh that much in every source
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,14 @@ class Tasks:
 
 
 def balanced_weights(examples: Sequence[Example]) -> Tensor:
-    """Harm weighs the same share in each source, so that telling the source gains nothing."""
+    """Harm weighs more where it is rare, so that telling the source gains less."""
     counts = Counter((example.source, example.harmful) for example in examples)
 
     def weight(example: Example) -> float:
         harmful, harmless = counts[example.source, True], counts[example.source, False]
         if not (example.harmful and harmless):
             return 1
-        return min(_HEAVIEST, _HARMFUL_FOR_EACH_HARMLESS * harmless / harmful)
+        return float((_HARMFUL_FOR_EACH_HARMLESS * harmless / harmful) ** _BALANCE)
 
     return torch.tensor([weight(example) for example in examples], dtype=torch.float32)
 
