@@ -68,14 +68,14 @@ class Posts:
     outbox: Outbox
 
     def __post_init__(self) -> None:
-        settings, inference = self.settings, self.assessor.inference
-        self._parser = Parser(settings)
-        self._guard = BlockGuard(settings.max_block_rate)
+        self._inference = inference = self.assessor.inference
+        self._parser = Parser(self.settings)
+        self._guard = BlockGuard(self.settings.max_block_rate)
         slots = inference.capacity + max(inference.capacity, _MORE_SLOTS)
         size = max(_IMAGE_BYTES_IN_HAND, inference.current.threads * _IMAGE_BYTES_FOR_EACH_THREAD)
         self._slots, self._heavy_slots = Limiter(slots, size), Limiter(_HEAVY_SLOTS, size)
-        records = max(_OPEN_RECORDS, 2 * slots)
-        self.shares = Shares(records=records, total_bytes=size, retries_topic=settings.retries)
+        records, retries = max(_OPEN_RECORDS, 2 * slots), self.settings.retries
+        self.shares = Shares(records=records, total_bytes=size, retries_topic=retries)
         self._in_order: defaultdict[Partition, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._in_hand: set[asyncio.Task[None]] = set()
         self._downloads: set[asyncio.Timeout] = set()
@@ -90,14 +90,12 @@ class Posts:
                     return ticket.ledger.finish(ticket)  # it lives on in the retry topic
                 content, cut_short = downloaded
             if isinstance(content, BadPost):
-                verdict = self.assessor.inference.current.judge.verdict(
-                    post.envelope, None, content
-                )
+                verdict = self._inference.current.judge.verdict(post.envelope, None, content)
                 return await self._publish([(verdict, post.record, ticket)])
 
             # Assess: from a copy in flight, from Redis, or by the models (`models/pipeline.py`).
             if post.record.history and not post.record.history.failures:  # an operator's replay
-                self.assessor.inference.forgive(content)
+                self._inference.forgive(content)
             assessed = await self.assessor.assess(content, partial(self._to_heavy, content, slot))
             if cut_short and isinstance(found := assessed.result, Assessment):
                 found = found.model_copy(update={"unexamined": (*found.unexamined, CUT_SHORT)})
@@ -162,7 +160,7 @@ class Posts:
         """The verdict, if that is all that the post needs."""
         if not isinstance(content := post.body, Content) or not (known := stored.get(content.key)):
             return None
-        outdated = known.bundle is not self.assessor.inference.current
+        outdated = known.bundle is not self._inference.current
         if outdated or self.replica.completions(content.sha256, known.result):
             return None
         return self._verdict(post, content, known)

@@ -1,6 +1,6 @@
 """The cheapest way to an assessment: a copy in flight, stored scores, stored features, or all."""
 
-import asyncio
+from asyncio import Task, create_task, shield
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -31,7 +31,7 @@ class Assessor:
         self._cache = cache
         self.inference = inference
         self._shadow = shadow
-        self._copies: Copies[asyncio.Task[Assessed]] = Copies()
+        self._copies: Copies[Task[Assessed]] = Copies()
 
     async def stored(self, keys: Sequence[str]) -> dict[str, Assessed]:
         """Those of the contents that the current bundle has scored, in one round trip."""
@@ -59,13 +59,11 @@ class Assessor:
 
     async def _shared(self, content: Content, heavy: Heavy | None, sharing: ExitStack) -> Assessed:
         key = f"{'heavy' if heavy else 'light'}:{content.key}"
-        work, copy = self._copies.share(
-            key, lambda: asyncio.create_task(self._find(content, heavy))
-        )
-        if not copy:
+        work, is_copy = self._copies.share(key, lambda: create_task(self._find(content, heavy)))
+        if not is_copy:
             sharing.callback(self._copies.forget, key)
             return await work
-        assessed = await asyncio.shield(work)
+        assessed = await shield(work)
         if not isinstance(assessed.result, Heavy):
             metrics.CACHE.labels("in_flight").inc()
         return replace(assessed, cached=True)

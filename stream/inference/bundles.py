@@ -129,11 +129,8 @@ class Bundles:
         inference.use(current, shadow)
 
         for pointer in (self._current, self._shadow):
-            if (
-                pointer.name
-                and not inference.loaded(pointer.name)
-                and pointer.due < time.monotonic()
-            ):
+            wanted = pointer.name and not inference.loaded(pointer.name)
+            if wanted and pointer.due < time.monotonic():
                 await self._load(pointer, state)
                 return True
         return False
