@@ -40,12 +40,14 @@ class Features:
 
     @property
     def text(self) -> str:
-        """The first frame's lines, and then those that each later frame adds."""
-        lines: list[str] = []
+        """The first frame's blocks, and then the lines that each later frame adds."""
+        blocks: list[str] = []
+        earlier: set[str] = set()
         for frame in self.with_words:
-            earlier = set(lines)
-            lines += [line for line in frame.text.split("\n") if line not in earlier]
-        return "\n".join(lines)
+            for block in frame.text.split("\n\n"):
+                blocks.append("\n".join(x for x in block.split("\n") if x not in earlier))
+            earlier.update(frame.text.split("\n"))
+        return "\n\n".join(filter(None, blocks))
 
     def to_bytes(self) -> bytes:
         """One line of JSON, then the vectors as little-endian float16."""

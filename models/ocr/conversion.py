@@ -23,6 +23,10 @@ def convert(role: str, original: Path, folder: Path) -> None:
     graph = model.graph
     # The networks were trained on BGR in [-1, 1], channels first.
     constants = {"bgr": np.array([2, 1, 0]), "half": np.array(127.5, np.float32)}
+    if role == "recogniser":
+        characters = {p.key: p.value for p in model.metadata_props}["character"].rstrip("\n")
+        symbols = ["", *characters.split("\n"), " "]
+        constants["space_at"] = np.array([len(symbols) - 1])
     graph.initializer.extend(from_array(value, name) for name, value in constants.items())
     nodes = [
         make_node("Transpose", ["pixels"], ["planes"], perm=[0, 3, 1, 2]),
@@ -40,7 +44,7 @@ def convert(role: str, original: Path, folder: Path) -> None:
             *_for_any_height(nodes),
             *_likeliest(output),
             make_node("Cast", ["likeliest"], ["symbol"], to=TensorProto.FLOAT),
-            make_node("Concat", ["symbol", "chance"], ["steps"], axis=2),
+            make_node("Concat", ["symbol", "chance", "space"], ["steps"], axis=2),
         ]
         output = "steps"
     graph.CopyFrom(make_graph(nodes, role, [pixels], [_floats(output)], graph.initializer))
@@ -48,9 +52,8 @@ def convert(role: str, original: Path, folder: Path) -> None:
 
     fast = int8.folded(folder / f"{role}.onnx")
     if role == "recogniser":
-        characters = {p.key: p.value for p in model.metadata_props}["character"].rstrip("\n")
         (folder / "characters.txt").write_text(characters, encoding="utf-8")
-        _split_off_symbols(fast, ["", *characters.split("\n"), " "], folder)
+        _split_off_symbols(fast, symbols, folder)
     if channels := _CHANNELS_FOR_8_BITS.get(role):
         int8.quantise(
             fast, int8.convolutions_as_products(fast, channels), folder / f"{role}-cpu.onnx"
@@ -78,6 +81,7 @@ def _likeliest(chances: str) -> list[NodeProto]:
     return [
         make_node("ArgMax", [chances], ["likeliest"], axis=2),
         make_node("ReduceMax", [chances], ["chance"], axes=[2]),
+        make_node("Gather", [chances, "space_at"], ["space"], axis=2),
     ]
 
 
@@ -100,8 +104,9 @@ def _split_off_symbols(model: onnx.ModelProto, symbols: list[str], folder: Path)
 
 
 def _symbol_layer(matrix: Array, bias: Array, ids: Array, like: onnx.ModelProto) -> onnx.ModelProto:
-    """For each step, the likeliest of these symbols, its chance among them, and its logit."""
+    """For each step, the likeliest of these symbols, its chance, a space's, and its logit."""
     constants = {"matrix": matrix, "bias": bias, "ids": ids.astype(np.float32)}
+    constants["space_at"] = np.array([len(ids) - 1])
     nodes = [
         make_node("MatMul", ["states", "matrix"], ["product"], name="product"),
         make_node("Add", ["product", "bias"], ["logits"]),
@@ -109,7 +114,7 @@ def _symbol_layer(matrix: Array, bias: Array, ids: Array, like: onnx.ModelProto)
         *_likeliest("chances"),
         make_node("Gather", ["ids", "likeliest"], ["symbol"]),
         make_node("ReduceMax", ["logits"], ["logit"], axes=[2]),
-        make_node("Concat", ["symbol", "chance", "logit"], ["steps"], axis=2),
+        make_node("Concat", ["symbol", "chance", "space", "logit"], ["steps"], axis=2),
     ]
     states = make_tensor_value_info("states", TensorProto.FLOAT, ["n", "time", len(matrix)])
     weights = [from_array(value, name) for name, value in constants.items()]

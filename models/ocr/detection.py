@@ -31,6 +31,7 @@ class Box:
     height: float
     angle: float  # the direction of reading, in radians clockwise from left-to-right
     score: float
+    mirrored: bool = False  # the next line lies to the left of that direction, not to the right
 
     @property
     def reach(self) -> tuple[float, float]:

@@ -18,7 +18,7 @@ _FILES = {
     "recogniser": "PP-OCRv6_rec_small.onnx",
     "classifier": "ch_ppocr_mobile_v2.0_cls_mobile.onnx",
 }
-_CONVERSION = 4  # raise it when ocr_conversion.py changes
+_CONVERSION = 6  # raise it when conversion.py changes
 _SURE_LOGIT = 19  # from here, the rare symbols have under 1% of the chance in 999 steps of 1,000
 _GPU_STEP = 128  # pixels
 _GPU_BATCH = {"detector": 32, "recogniser": 64, "classifier": 256}
@@ -27,9 +27,8 @@ _GPU_BATCH = {"detector": 32, "recogniser": 64, "classifier": 256}
 @dataclass(frozen=True, kw_only=True)
 class OcrNetworks:
     detector: Network  # (height, width, 3) -> (1, height, width): the chance of text
-    recogniser: (
-        Network  # (32 or 48, width, 3) -> (width / 8, 2): the likeliest symbol and its chance
-    )
+    # (32 or 48, width, 3) -> (width / 8, 3): the likeliest symbol, its chance, and a space's
+    recogniser: Network
     classifier: Network  # (48, 192, 3) -> (2,): the chances of upright and upside down
     symbols: list[str]  # the first is CTC's blank
     width_step: int  # lines are padded to a multiple of it, so that a GPU finds equal shapes
@@ -66,9 +65,9 @@ def _ascii_first(body: Network, folder: Path) -> Network:
 
     def steps(states: Array) -> Array:
         [found] = common([states])
-        if (unsure := found[:, 2] < _SURE_LOGIT).any():
+        if (unsure := found[:, 3] < _SURE_LOGIT).any():
             [found[unsure]] = every([states[unsure]])
-        return found[:, :2]
+        return found[:, :3]
 
     return lambda inputs: [steps(states) for states in body(inputs)]
 

@@ -2,15 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
-from statistics import fmean
-
-import numpy as np
 
 from memetag.models.budget import Budget
 from memetag.models.images.decoding import Picture
 from memetag.models.job import Stopwatch
 from memetag.models.ocr.detection import Box, find_lines
 from memetag.models.ocr.last_frame import LastFrame, is_new
+from memetag.models.ocr.layout import SECONDS_FOR_EACH_LINE, in_reading_order
 from memetag.models.ocr.lines import (
     HEIGHT,
     Line,
@@ -22,10 +20,11 @@ from memetag.models.ocr.lines import (
     width,
 )
 from memetag.models.ocr.networks import OcrNetworks
+from memetag.models.ocr.spelling import spell
 from memetag.models.runtime.device import fingerprint
 from memetag.models.runtime.network import Array
 
-_READING = 4  # raise it when any step from a post's bytes to its text changes what is read
+_READING = 5  # raise it when any step from a post's bytes to its text changes what is read
 
 _CLASSIFIER_WIDTH = 192
 _SECONDS_FOR_EACH_LINE = 1e-3  # in the recogniser however short it is, or in the classifier
@@ -46,7 +45,7 @@ class Ocr:
         self.fingerprint = fingerprint(networks.fingerprint, _READING)
 
     def read(self, picture: Picture, budget: Budget, last: LastFrame, watch: Stopwatch) -> str:
-        """One line of text for each line in the picture. What is left out is noted in `budget`."""
+        """Its blocks of text, a blank line apart. What is left out is noted in `budget`."""
         with watch.stage("detect"):
             rows, lines = last.changes(picture)
             found = find_lines(self._networks.detector, picture, rows, budget)
@@ -63,7 +62,8 @@ class Ocr:
         last.remember(picture, lines)
         if _has_unreadable_text(lines, picture):
             budget.unexamined.add("unreadable_text")
-        text = _in_reading_order([line for line in lines if _is_text(line)])
+        budget.spend(len(lines) * SECONDS_FOR_EACH_LINE)
+        text = in_reading_order([line for line in lines if _is_text(line)])
         return text if sum(c.isalnum() for c in text) >= 2 else ""
 
     def _recognise(self, picture: Picture, boxes: list[Box], afford: _Afford) -> dict[Box, Line]:
@@ -92,12 +92,8 @@ class Ocr:
         }
 
     def _line(self, box: Box, outputs: list[Array]) -> Line:
-        words, chances = [], []
-        for symbol, chance in (steps.T for steps in outputs):
-            kept = (symbol != 0) & (np.diff(symbol, prepend=0) != 0)  # CTC: no blanks or repeats
-            words += "".join(self._networks.symbols[int(i)] for i in symbol[kept]).split()
-            chances += chance[kept].tolist()
-        return Line(box=box, text=" ".join(words), confidence=fmean(chances) if words else 0.0)
+        text, confidence = spell(outputs, self._networks.symbols)
+        return Line(box=box, text=text, confidence=confidence)
 
     def _right_way_up(self, picture: Picture, lines: list[Line], afford: _Afford) -> list[Line]:
         """Read the lines that may be upside down again, turned over, and keep the surer reading."""
@@ -172,20 +168,3 @@ def _has_unreadable_text(lines: list[Line], picture: Picture) -> bool:
 
 def _area(lines: list[Line]) -> float:
     return sum(line.box.length * line.box.height for line in lines)
-
-
-def _in_reading_order(lines: list[Line]) -> str:
-    """Top to bottom and left to right, as seen with the bulk of the text upright."""
-    bulk = np.array([len(line.text) * np.exp(1j * line.box.angle) for line in lines]).sum()
-    upright = np.exp(-1j * np.angle(bulk))
-    placed = [(complex(line.box.x, line.box.y) * upright, line) for line in lines]
-    rows: list[list[tuple[complex, Line]]] = []
-    for place, line in sorted(placed, key=lambda pair: pair[0].imag):
-        if rows and place.imag - rows[-1][0][0].imag < line.box.height / 3:
-            rows[-1].append((place, line))
-        else:
-            rows.append([(place, line)])
-    return "\n".join(
-        " ".join(line.text for _, line in sorted(row, key=lambda pair: pair[0].real))
-        for row in rows
-    )
