@@ -5,7 +5,7 @@ import struct
 import warnings
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 import cv2
 import filetype
@@ -17,6 +17,8 @@ from PIL.GifImagePlugin import GifImageFile
 
 from memetag.models.budget import Budget
 from memetag.models.errors import BadPost
+from memetag.models.images import jpeg_xl, png
+from memetag.models.images.colours import Recolouring, as_the_eye_sees, recolourings
 from memetag.models.images.decoding_cost import MeteredFile, frame_cost
 from memetag.models.post import check_size
 
@@ -30,7 +32,7 @@ MAX_FRAMES = 2_000
 MAX_ANIMATION_PIXELS = 1_000_000_000  # of all frames together
 MAX_JPEG_SCANS = 500  # encoders write about ten, and each costs a pass over the whole picture
 
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "HEIF", "BMP", "TIFF")
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "AVIF", "HEIF", "BMP", "TIFF")  # that Pillow opens
 # Text is looked for at half size, within these bounds on the long side, and is read from a
 # picture that is at least this many times as fine, where there is one.
 _DETECTION_SIDES, _READING_DETAIL = (512, 960), 1.5
@@ -42,6 +44,7 @@ _PIXELS_WITH_BORDER = 16_000_000  # the most that are kept for the sake of what 
 _PIXELS_KEPT = 36_000_000  # the most that are kept of a long strip
 _BYTES_FOR_EACH_KEPT_PIXEL = 14  # in the copies that are made after decoding
 _SECONDS_FOR_EACH_KEPT_PIXEL = 8e-9  # to compare a picture with earlier ones and find its border
+_SECONDS_FOR_EACH_RECOLOURED_PIXEL = 60e-9
 _BAND_PIXELS = 1_000_000
 _USUAL_FRAME_SECONDS = 0.05  # to search and encode it
 _JPEG_START, _JPEG_SCAN, _JPEG_END = b"\xff\xd8", b"\xff\xda", b"\xff\xd9"
@@ -72,6 +75,7 @@ def pictures(
 ) -> Generator[Picture, None, None]:
     """Each distinct frame, upright; a transparent one on white and on black.
 
+    A frame with an unusual gamma or colour profile comes first as stored, and then in its colours.
     Frames are decoded as they are asked for, while `budget` lasts. A heavy one first waits for
     memory, which is held until the generator ends or is closed. Raises BadPost.
     """
@@ -91,7 +95,7 @@ def pictures(
             for frame in _frames(data, None if cut_short else large_jpegs, budget):
                 if on_first and not seen:
                     on_first(frame)
-                for picture in _as_shown(frame):
+                for picture in _as_shown(frame, budget):
                     budget.spend(picture.size / 3 * _SECONDS_FOR_EACH_KEPT_PIXEL)
                     cells = _grid(picture)
                     if cut_short and (cells == 128).mean() > 0.9:  # the decoder's grey filling
@@ -119,8 +123,7 @@ def resize(picture: Picture, width: int, height: int) -> Picture:
 
 def _frames(data: bytes, large: JpegDecoder | None, budget: Budget) -> Iterator[Image.Image]:
     """Each frame is paid for before it is decoded."""
-    file = MeteredFile(data, budget)
-    with Image.open(file, formats=FORMATS) as image:
+    with _opened(data, budget) as (image, file):
         count, decoded = _check_limits(image, data, file), 0
         # The later frames of a JPEG are depth and gain maps, which no viewer shows.
         jpeg = data.startswith(_JPEG_START)
@@ -128,7 +131,9 @@ def _frames(data: bytes, large: JpegDecoder | None, budget: Budget) -> Iterator[
             pixels = frame.width * frame.height
             _check_pixels(frame, decoded + pixels)  # later frames can outgrow the first
             cost = frame_cost(frame, data, count, decoded)
-            kept = _kept_pixels(*frame.size, drafted=jpeg)
+            # Shrinking a JPEG as it is decoded would mix the pixels that its profile tells apart.
+            drafted = jpeg and (pixels > _PIXELS_WITH_BORDER or not _hides_detail(frame))
+            kept = _kept_pixels(*frame.size, drafted=drafted)
             budget.hold(cost.memory + 3 * len(data) + kept * _BYTES_FOR_EACH_KEPT_PIXEL)
             if not decoded:
                 budget.expect(count * (cost.seconds + _USUAL_FRAME_SECONDS))
@@ -136,12 +141,31 @@ def _frames(data: bytes, large: JpegDecoder | None, budget: Budget) -> Iterator[
             elif not budget.afford(cost.seconds, "frames"):
                 return
             decoded += pixels
-            if jpeg:
+            if drafted:
                 yield _jpeg(frame, data, large)
             elif frame.format == "WEBP" and count == 1 and pixels > _PIXELS_WITH_BORDER:
                 yield _large_webp(frame, data)
             else:
                 yield frame
+
+
+@contextmanager
+def _opened(data: bytes, budget: Budget) -> Iterator[tuple[Image.Image, MeteredFile]]:
+    """Only headers are read."""
+    plain = png.plain(data, budget) if data.startswith(png.START) else None
+    file = MeteredFile(plain.data if plain else data, budget)
+    if data.startswith(jpeg_xl.STARTS):
+        with closing(jpeg_xl.JpegXlFile(file, MAX_FRAMES)) as frames:
+            yield frames, file
+        return
+    with Image.open(file, formats=FORMATS) as image:
+        if plain:
+            plain.restore(image)
+        yield image, file
+
+
+def _hides_detail(jpeg: Image.Image) -> bool:
+    return jpeg.mode != "CMYK" and bool(recolourings(jpeg))
 
 
 def _kept_pixels(width: int, height: int, *, drafted: bool) -> int:
@@ -200,7 +224,7 @@ def _unidentified(data: bytes) -> BadPost:
         return BadPost("corrupt_image", f"The {kind.upper()} image is damaged.")
     what = f"{kind.upper()} is not supported" if kind else "This is not an image in a known format"
     return BadPost(
-        "unsupported_format", f"{what}: use JPEG, PNG, WebP, GIF, AVIF, HEIC, BMP or TIFF."
+        "unsupported_format", f"{what}: use JPEG, PNG, WebP, GIF, AVIF, HEIC, JPEG XL, BMP or TIFF."
     )
 
 
@@ -252,12 +276,21 @@ def upright_turn(frame: Image.Image) -> Image.Transpose | None:
     return None
 
 
-def _as_shown(frame: Image.Image) -> Iterator[Picture]:
-    turn = upright_turn(frame)
-    if frame.mode.startswith(("I", "F")):
-        frame = _in_eight_bits(frame)
+def _as_shown(frame: Image.Image, budget: Budget) -> Iterator[Picture]:
+    """Browsers apply a gamma or a colour profile, and many other viewers ignore it."""
+    turn, deep = upright_turn(frame), frame.mode.startswith(("I", "F"))
+    yield from _on_pages(_in_eight_bits(frame) if deep else frame, turn, None)
+    seconds = frame.width * frame.height * _SECONDS_FOR_EACH_RECOLOURED_PIXEL
+    for recolour in recolourings(frame):
+        if budget.afford(seconds, "frames"):
+            yield from map(as_the_eye_sees, _on_pages(frame, turn, recolour))
+
+
+def _on_pages(
+    frame: Image.Image, turn: Image.Transpose | None, recolour: Recolouring | None
+) -> Iterator[Picture]:
     mode = "RGBA" if frame.has_transparency_data else "RGB"
-    frame = _reduced(frame, mode)
+    frame = _reduced(frame, mode, recolour)
     if turn is not None:
         frame = frame.transpose(turn)
     if mode == "RGB":
@@ -269,23 +302,28 @@ def _as_shown(frame: Image.Image) -> Iterator[Picture]:
         yield np.asarray(shown)
 
 
-def _reduced(frame: Image.Image, mode: str) -> Image.Image:
+def _reduced(frame: Image.Image, mode: str, recolour: Recolouring | None) -> Image.Image:
     """In `mode`, and as small as leaves enough detail in the part that is inside any border."""
     if (factor := _reduction(*frame.size)) <= 1:
+        if recolour:
+            return _in_bands(frame, mode, 1, recolour)
         return frame if frame.mode == mode else frame.convert(mode)
-    small = _in_bands(frame, mode, factor)
+    small = _in_bands(frame, mode, factor, recolour)
     height, width = without_border(np.asarray(small.convert("RGB"))).shape[:2]
     least = math.ceil(math.sqrt(frame.width * frame.height / _PIXELS_WITH_BORDER))
     finer = max(least, _reduction(width * factor, height * factor))
-    return _in_bands(frame, mode, finer) if finer < factor else small
+    return _in_bands(frame, mode, finer, recolour) if finer < factor else small
 
 
-def _in_bands(frame: Image.Image, mode: str, factor: int) -> Image.Image:
+def _in_bands(
+    frame: Image.Image, mode: str, factor: int, recolour: Recolouring | None
+) -> Image.Image:
     """Converted and reduced a band at a time, since each step would copy the whole frame."""
     small = Image.new(mode, (math.ceil(frame.width / factor), math.ceil(frame.height / factor)))
     rows = factor * math.ceil(_BAND_PIXELS / frame.width / factor)
     for top in range(0, frame.height, rows):
         band = frame.crop((0, top, frame.width, min(frame.height, top + rows)))
+        band = recolour(band) if recolour else band
         small.paste(band.convert(mode).reduce(factor), (0, top // factor))
     return small
 

@@ -8,6 +8,7 @@ from PIL import Image, TiffImagePlugin
 
 from memetag.models.budget import Budget
 from memetag.models.errors import BadPost
+from memetag.models.images.jpeg_xl import JpegXlFile
 
 MAX_DECODER_MEMORY = 1280 * 2**20
 MAX_FRAME_SECONDS = 6.0
@@ -22,6 +23,7 @@ _SECONDS_FOR_EACH_PIXEL = {"GIF": 12e-9, "JPEG": 8e-9, "MPO": 8e-9, "WEBP": 25e-
 _SECONDS_FOR_EACH_OTHER_PIXEL = 35e-9
 _SECONDS_FOR_EACH_RLE_PIXEL = 120e-9  # Pillow decodes such a BMP in Python
 _SECONDS_FOR_EACH_SCANNED_PIXEL = 1e-9
+_SECONDS_FOR_EACH_LOSSLESS_SAMPLE = 80e-9  # of JPEG XL, which also codes alpha in that way
 # A scan's marker, with a length that fits its number of components.
 _JPEG_SCAN = re.compile(rb"\xff\xda\x00(?:\x08\x01|\x0a\x02|\x0c\x03|\x0e\x04)")
 
@@ -46,10 +48,14 @@ class MeteredFile(io.BytesIO):
         self._reads += 1
         self._bytes += len(data)  # a TIFF's tags can all point at the same megabytes
         if self._reads > MAX_READS or self._bytes > MAX_BYTES_READ:
-            raise BadPost("too_large", "The image has too many chunks or tags: save it again.")
+            raise too_many_chunks()
         if not self._reads % 1000:
             self._budget.spend(1000 * _SECONDS_FOR_EACH_READ)
         return data
+
+
+def too_many_chunks() -> BadPost:
+    return BadPost("too_large", "The image has too many chunks or tags: save it again.")
 
 
 def frame_cost(frame: Image.Image, data: bytes, frames: int, earlier_pixels: int) -> Cost:
@@ -61,6 +67,10 @@ def frame_cost(frame: Image.Image, data: bytes, frames: int, earlier_pixels: int
         rate += scans * _SECONDS_FOR_EACH_SCANNED_PIXEL
         # With several scans, every coefficient is kept. The pixels are shrunk as they are decoded.
         memory = pixels * (2 * len(frame.getbands()) * (scans > 1) + 0.5)
+    elif isinstance(frame, JpegXlFile):
+        lossless = max(0, frame.channels - 3 * frame.lossy)
+        rate = (rate + lossless * _SECONDS_FOR_EACH_LOSSLESS_SAMPLE) * frame.coded_pixels / pixels
+        memory = frame.heap_limit + 7 * pixels  # with the decoder's output and Pillow's copy
     else:
         memory = pixels * _bytes_for_each_pixel(frame, frames)
     if frame.format == "BMP" and frame.info["compression"] in (1, 2):

@@ -63,6 +63,21 @@ def _boxes(data: bytes) -> bool:
     return at <= len(data) and not missing
 
 
+def _jpeg_xl(data: bytes) -> bool:
+    """The picture is in one box, or in several of which the last is marked."""
+    at = 0
+    for _ in range(_MAX_PARTS):
+        size, kind, body = int.from_bytes(data[at : at + 4]), data[at + 4 : at + 8], at + 8
+        if size == 1:
+            size, body = int.from_bytes(data[body : body + 8]), body + 8
+        at += size
+        if kind == b"jxlc" or (kind == b"jxlp" and data[body : body + 1] >= b"\x80"):
+            return at <= len(data)
+        if not size or at >= len(data):
+            break
+    return False
+
+
 def _tiff(data: bytes) -> bool:
     """Every page's directory is there. A page whose pixels are not will not decode."""
     order: Literal["little", "big"] = "little" if data.startswith(b"II") else "big"
@@ -82,6 +97,8 @@ _FORMATS: dict[re.Pattern[bytes], Callable[[bytes], bool]] = {
     re.compile(rb"GIF8"): _gif,
     re.compile(rb"RIFF"): lambda data: len(data) >= 8 + int.from_bytes(data[4:8], "little"),
     re.compile(rb"(?s)....ftyp"): _boxes,
+    # A JPEG XL with no container does not state its length. If it is cut, it will not decode.
+    re.compile(rb"\0\0\0\x0cJXL "): _jpeg_xl,
     re.compile(rb"BM"): lambda data: len(data) >= int.from_bytes(data[2:6], "little"),
     re.compile(rb"II\*\0|MM\0\*"): _tiff,
 }
