@@ -1,48 +1,34 @@
 """`memetag train` and `memetag eval`."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from memetag.cli.options import with_settings
-from memetag.cli.output import printable, progress, stderr
-from memetag.models.errors import SetupError
+from memetag.cli.output import print_table, printable, progress, stderr
 from memetag.models.settings import ModelSettings
 from memetag.trainer.settings import TrainSettings
 
 if TYPE_CHECKING:
-    from memetag.trainer.evaluate.impact import Impact
+    from memetag.trainer.evaluate.metrics import Impact
+    from memetag.trainer.evaluate.promotion import Comparison
 
 Data = Annotated[
-    list[Path],
-    typer.Argument(
-        metavar="DATA...", help="Data sets' folders, CSV or JSON Lines files, or feedback."
-    ),
+    list[Path], typer.Argument(metavar="DATA...", help="Folders, CSV or JSON Lines, or feedback.")
 ]
 Images = Annotated[
     list[Path] | None,
     typer.Option(metavar="DIR", help="Where to find the images that feedback names by sha256."),
 ]
-_POLICY_ROW = "{:<24} {:>8} {:>9} {:>9} {:>9} {:>10}  {}"
-_COLUMNS = {
-    "auroc": "AUROC",
-    "accuracy": "ACCURACY",
-    "macro_f1": "MACRO-F1",
-    "recall": "RECALL",
-    "false_positive_rate": "FALSE POS",
-}
-
-
-class SplitChoice(StrEnum):
-    train = "train"
-    val = "val"
-    test = "test"
-    all = "all"
-
-
-Split = Annotated[SplitChoice, typer.Option(help="Rows that have no split are always measured.")]
+Split = Annotated[
+    Literal["train", "val", "test", "all"],
+    typer.Option(help="Rows that have no split are always measured."),
+]
+_DIFFERENCES_SHOWN = 10
+_METRICS = ("auroc", "accuracy", "macro_f1", "recall", "false_positive_rate")
+_TITLES = ("AUROC", "ACCURACY", "MACRO-F1", "RECALL", "FALSE POS")
+_AT_PREVALENCE = ("PER 10,000", "PRECISION (95%)")
 
 
 def _share(text: str) -> float:
@@ -80,7 +66,7 @@ def train(
     for spec in bundle.manifest.detectors:
         for name, score in spec.scores.items():
             auroc = score.validation.get("auroc")
-            measured = f", validation AUROC {auroc:.3f}" if auroc else ""
+            measured = f", validation AUROC {auroc:.3f}" if auroc is not None else ""
             print(f"{name}: threshold {score.threshold:.3f}{measured}")
 
 
@@ -88,7 +74,7 @@ def train(
 def evaluate(
     data: Data,
     settings: ModelSettings,
-    split: Split = SplitChoice.test,
+    split: Split = "test",
     images: Images = None,
     prevalence: Annotated[
         float | None,
@@ -98,52 +84,63 @@ def evaluate(
             help="Of your posts that are harmful, such as 1%. By default, the data's.",
         ),
     ] = None,
+    against: Annotated[
+        Path | None, typer.Option(metavar="BUNDLE", help="The current bundle, to show beside it.")
+    ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Where to write eval.json and report.html.")
     ] = None,
 ) -> None:
     """Measure a bundle on labelled data."""
     from memetag.models.pipeline import Pipeline
-    from memetag.trainer.evaluate import evaluation, report
+    from memetag.trainer.data.datasets import read_split
+    from memetag.trainer.evaluate import evaluation, promotion, report
 
-    examples = evaluation.rows_of(data, split.value, images or [])
-    pipeline = Pipeline.load(settings)
-    cases = evaluation.judge_examples(examples, pipeline, progress)
-    result = evaluation.evaluate(cases, pipeline.judge, split.value, prevalence)
-    for name, section in result.sections().items():
-        print(f"{name.upper():<24} {'ROWS':>6}", *(f"{title:>9}" for title in _COLUMNS.values()))
-        for source, measures in section.items():
-            found = (measures.metrics.get(column) for column in _COLUMNS)
-            cells = (f"{e.value:>9.3f}" if e else f"{'-':>9}" for e in found)
-            print(f"{printable(source):<24} {measures.rows:>6}", *cells)
+    examples = read_split(data, split, images or [])
+    pipelines = [Pipeline.load(settings)]
+    if against:
+        pipelines.append(Pipeline.load(settings.model_copy(update={"model": against})))
+    judged = [evaluation.judge_examples(examples, pipeline, progress) for pipeline in pipelines]
+    results = [evaluation.evaluate(rows, split, prevalence) for rows in judged]
+    for title, rows in evaluation.tables(results).items():
+        table: list[list[object]] = [[title.upper(), "ROWS", *_TITLES, "BUNDLE"]]
+        for source, model, measures in rows:
+            cells = (f"{e.value:.3f}" if e else "-" for e in map(measures.metrics.get, _METRICS))
+            table.append([source, measures.rows, *cells, model])
+        print_table(table)
         print()
-    if result.policy:
-        _print_policy(result.policy)
+    comparisons = promotion.compare(judged[1], judged[0]) if against else []
+    print_comparisons(comparisons)
+    if results[0].policy:
+        _print_policy(results[0].policy)
     elif prevalence or settings.policy:
         stderr.print("The policy is not measured: that needs harmful and harmless rows.")
     if out:
-        page = report.html_report(result, cases, pipeline.gate_encoder)
-        try:
-            out.mkdir(parents=True, exist_ok=True)
-            (out / "eval.json").write_text(result.model_dump_json(indent=2), encoding="utf-8")
-            (out / "report.html").write_text(page, encoding="utf-8", errors="replace")
-        except OSError as error:
-            raise SetupError(f"Cannot write to {out} ({error.strerror}): set --out.") from error
+        report.write(out, results, comparisons, judged[0], pipelines[0])
         print(printable(f"The report is {out / 'report.html'}"))
 
 
+def print_comparisons(comparisons: list["Comparison"]) -> None:
+    for c in comparisons:
+        header = (c.rows.upper(), "ROWS", "CURRENT", "CANDIDATE", "CHANGE (95%)")
+        print_table([header, *((each.measure, each.rows, *each.figures()) for each in c.changes)])
+        if measures := ", ".join(c.unsettled):
+            print(f"Too few {c.rows} to tell whether the candidate is worse in: {measures}.")
+        if shown := [list(row.values()) for row in c.differences[:_DIFFERENCES_SHOWN]]:
+            print(f"\n{c.rows.capitalize()} with another decision: {len(c.differences)}")
+            print_table([["ROW", "LABEL", "CURRENT", "CANDIDATE"], *shown])
+        print()
+
+
 def _print_policy(policy: "Impact") -> None:
-    print(
-        _POLICY_ROW.format(
-            "POLICY", "HARMFUL", "HARMLESS", "RECALL", "FALSE POS", "PER 10,000", "PRECISION (95%)"
-        )
-    )
+    table: list[list[object]] = [["POLICY", "HARMFUL", "HARMLESS", *_TITLES[-2:], *_AT_PREVALENCE]]
     for name, action in policy.actions.items():
         p = action.precision
         rates = (f"{rate:.3f}" for rate in (action.recall, action.false_positive_rate))
         precision = f"{p.value:.3f} ({p.low:.3f}-{p.high:.3f})" if p else "-"
         posts = f"{action.per_10_000_posts:.0f}"
-        print(_POLICY_ROW.format(name, action.harmful, action.harmless, *rates, posts, precision))
+        table.append([name, action.harmful, action.harmless, *rates, posts, precision])
+    print_table(table)
     print(
         f"Of {policy.harmful} harmful and {policy.harmless} harmless rows. The last two columns "
         f"are at a prevalence of {100 * policy.prevalence:.3g}%."

@@ -86,7 +86,6 @@ def _in_few_shapes(detector: Network) -> Network:
 def _convert(folder: Path) -> None:
     from memetag.models.ocr.conversion import convert
 
+    models = Path(str(distribution("rapidocr").locate_file("rapidocr/models")))
     for role, file in _FILES.items():
-        convert(
-            role, Path(str(distribution("rapidocr").locate_file(f"rapidocr/models/{file}"))), folder
-        )
+        convert(role, models / file, folder)

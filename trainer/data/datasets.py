@@ -4,8 +4,9 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from memetag.models.errors import DataError
@@ -16,13 +17,15 @@ from memetag.trainer.data.examples import (
     MEME_WORDS,
     Example,
     Split,
+    labels_in,
+    leave_out,
     slug,
     split_in,
     split_named,
     yes_or_no,
 )
 from memetag.trainer.data.feedback import is_feedback, with_feedback
-from memetag.trainer.data.tables import Row, is_labelled_workbook, is_table, read_table
+from memetag.trainer.data.tables import Row, is_label, is_labelled_workbook, is_table, read_table
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +38,6 @@ _PRIDEMM = {
     "stance": ["neutral", "support", "oppose"],
     "humour": ["no", "yes"],
 }
-_PROBLEMS_SHOWN = 20
 
 
 def read_datasets(paths: Sequence[Path], images: Sequence[Path] = ()) -> list[Example]:
@@ -57,28 +59,24 @@ def read_datasets(paths: Sequence[Path], images: Sequence[Path] = ()) -> list[Ex
             found = list(_class_folders(path, path.resolve().name, None))
         usable = [example for example in found if isinstance(example, Example)]
         problems = [str(problem) for problem in found if isinstance(problem, DataError)]
-        if len(problems) > len(usable):
-            raise DataError(f"Most rows of {path} cannot be used, such as {problems[0]}.")
+        leave_out(problems, of=(path, len(found)))
         if not usable:
             raise DataError(
                 f"{path} has no labelled rows: give a CSV or JSON Lines file, a folder of them, "
                 "or a folder with `harmful` and `harmless` folders of images."
             )
-        report(problems)
         examples += usable
     # Hateful Memes lists some images in both of its dev files.
     examples = list({repr((replace(e, where=""), e.text)): e for e in examples}.values())
-    if feedback:
-        examples, problems = with_feedback(examples, feedback, images)
-        report(problems)
+    return with_feedback(examples, feedback, images) if feedback else examples
+
+
+def read_split(paths: Sequence[Path], split: str, images: Sequence[Path]) -> list[Example]:
+    """The rows of one split, or of "all", and those that have none."""
+    examples = [e for e in read_datasets(paths, images) if split in (e.split or split, "all")]
+    if not examples:
+        raise DataError(f"The data has no {split} rows: set --split.")
     return examples
-
-
-def report(problems: Sequence[str]) -> None:
-    for problem in problems[:_PROBLEMS_SHOWN]:
-        log.warning("Left out %s.", problem)
-    if len(problems) > _PROBLEMS_SHOWN:
-        log.warning("Left out %d more rows.", len(problems) - _PROBLEMS_SHOWN)
 
 
 def _tables(path: Path) -> list[Path]:
@@ -103,15 +101,9 @@ def _class_folders(root: Path, source: str, split: Split | None) -> Iterator[Exa
     for folder in filter(Path.is_dir, _entries(root)):
         name = slug(folder.name)
         if name in HARM_WORDS or name in MEME_WORDS:
+            labelled = partial(Example, harmful=HARM_WORDS.get(name), meme=MEME_WORDS.get(name))
             for image in find_images([folder]):
-                yield Example(
-                    source=source,
-                    where=str(image),
-                    split=split,
-                    image=image,
-                    harmful=HARM_WORDS.get(name),
-                    meme=MEME_WORDS.get(name),
-                )
+                yield labelled(source=source, where=str(image), split=split, image=image)
         elif split is None and split_in(name):
             yield from _class_folders(folder, source, split_in(name))
         else:
@@ -130,7 +122,7 @@ def _table(path: Path) -> Iterator[Example | DataError]:
         log.warning("%s has no images beside it: its text is used alone.", path)
         for cells in good:
             cells.pop("image", None)
-    if good and not any(row.keys() & {"harmful", "meme"} for row in good):
+    if good and not any(is_label(name) for row in good for name in row):
         log.warning("%s has no `label` column, and is left out.", path)
         return
     with_images = any("image" in row for row in good)
@@ -183,36 +175,33 @@ def _example(path: Path, number: int, row: Row) -> Example:
         raise DataError(f"the image {row['image']!r} is missing")
     if not image and "text" not in row:
         raise DataError("no image and no text")
-    harm, _, target = row.get("harmful", "").partition(",")  # HarMeme's [harm level, target]
-    tasks = {name.removeprefix("label_"): slug(row[name]) for name in _task_columns(row)}
+    given = {name: value for name, value in row.items() if slug(value) not in _ABSENT}
+    tasks = {
+        name.removeprefix("label_"): slug(value)
+        for name, value in given.items()
+        if (name in _TASKS or name.startswith("label_")) and name != "label_harmful"
+    }
+    harm, _, target = given.get("harmful", "").partition(",")  # HarMeme's [harm level, target]
     if target.strip() and slug(harm) in HARM_WORDS:
         tasks["target"] = slug(target)
     else:
-        harm = row.get("harmful", "")
-    example = Example(
+        harm = given.get("harmful", "")
+    harmful, scores = labels_in(harm, given)
+    meme = yes_or_no(row["meme"], MEME_WORDS) if "meme" in row else None
+    if harmful is None and meme is None and not (tasks or scores):
+        raise DataError("no label")
+    return Example(
         source=row.get("source") or _source(path),
         where=f"{path}:{number}",
         split=split_named(row["split"]) if "split" in row else split_in(path.name),
         image=image,
         text=row.get("overlay_text" if image else "text"),
-        harmful=yes_or_no(harm, HARM_WORDS) if harm and slug(harm) not in _ABSENT else None,
-        meme=yes_or_no(row["meme"], MEME_WORDS) if "meme" in row else None,
+        harmful=harmful,
+        scores=scores,
+        meme=meme,
         tasks=tasks,
         keywords=tuple(filter(None, map(str.strip, row.get("keywords", "").split(",")))),
         group=row.get("group"),
-    )
-    if example.harmful is None and example.meme is None and not tasks:
-        raise DataError("no label")
-    return example
-
-
-def _task_columns(row: Row) -> Iterable[str]:
-    return (
-        name
-        for name, value in row.items()
-        if (name in _TASKS or name.startswith("label_"))
-        and name != "label_harmful"
-        and slug(value) not in _ABSENT
     )
 
 

@@ -3,26 +3,47 @@
 import hashlib
 import json
 import logging
-from collections.abc import Collection, Iterator, Sequence
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
-from itertools import count
+from functools import partial
+from itertools import count, islice
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from memetag.models.bank.entry import entry_key, image_of
+from memetag.models.bank.entry import Rank, entry_key, image_of, rank
 from memetag.models.bank.feedback import Feedback
-from memetag.models.bank.precedence import Rank, rank
 from memetag.models.errors import BadPost, DataError
 from memetag.models.images.files import find_images, read_image
-from memetag.trainer.data.examples import Example, slug
-from memetag.trainer.data.spool import Spool, Spooled
+from memetag.trainer.data.examples import Example, leave_out, slug
 from memetag.trainer.data.tables import is_json_lines, read_lines
 
 log = logging.getLogger(__name__)
 
-_SOURCE = "feedback"
 _SNIFFED = 30  # lines
+_Inline = dict[str, Callable[[], bytes]]  # what reads each image, by its sha256
+
+
+class _Spool:
+    """Inline images, in a file with no name: even a run that is killed leaves no copy behind."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the last example)
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def keep(self, data: bytes) -> Callable[[], bytes]:
+        with self._lock:
+            return partial(self._read, self._file.seek(0, os.SEEK_END), self._file.write(data))
+
+    def _read(self, offset: int, size: int) -> bytes:
+        with self._lock:
+            self._file.seek(offset)
+            return self._file.read(size)
 
 
 class _Decision(NamedTuple):
@@ -41,7 +62,7 @@ def is_feedback(path: Path) -> bool:
     """Told from a data set by its fields, since both are JSON Lines."""
     if not is_json_lines(path):
         return False
-    for _, line in zip(range(_SNIFFED), read_lines(path), strict=False):
+    for _, line in islice(read_lines(path), _SNIFFED):
         try:
             record = json.loads(line)
         except (ValueError, RecursionError):
@@ -57,9 +78,9 @@ def is_feedback(path: Path) -> bool:
 
 def with_feedback(
     others: Sequence[Example], files: Sequence[Path], folders: Sequence[Path]
-) -> tuple[list[Example], list[str]]:
-    """The other examples, corrected and added to by the feedback; and the rows left out."""
-    latest, inline, problems = _latest(files)
+) -> list[Example]:
+    """The other examples, corrected and added to by the feedback."""
+    latest, inline = _latest(files)
     images = set(map(image_of, latest))
     examples, known, on_disk = [], set(), {}
     for example in others:
@@ -68,8 +89,9 @@ def with_feedback(
             on_disk[sha256] = example.image
             if ruling := latest.get(key := entry_key(sha256, example.text)):
                 # It keeps its split, so that a decision on a test image is not trained on.
-                kept = example.tasks if example.harmful == ruling.harmful else {}
-                example = replace(example, harmful=ruling.harmful, tasks={**kept, **ruling.tasks})
+                if example.harmful != ruling.harmful:
+                    example = replace(example, harmful=ruling.harmful, tasks={}, scores={})
+                example = replace(example, tasks={**example.tasks, **ruling.tasks})
                 known.add(key)
         examples.append(example)
 
@@ -92,19 +114,22 @@ def with_feedback(
             "give their folder as --images."
         )
     log.info("Images in the feedback: %d found, %d gone.", found, len(images) - found)
-    return examples, problems + gone
+    leave_out(gone)
+    return examples
 
 
-def _latest(files: Sequence[Path]) -> tuple[dict[str, Example], dict[str, Spooled], list[str]]:
+def _latest(files: Sequence[Path]) -> tuple[dict[str, Example], _Inline]:
     latest: dict[str, _Decision] = {}
-    inline: dict[str, Spooled] = {}
-    spool, positions = Spool(), count()
-    problems, now = [], datetime.now(UTC)
+    inline: _Inline = {}
+    spool, positions, now = _Spool(), count(), datetime.now(UTC)
     for file in files:
         good, bad = 0, []
-        for where, record in _records(file):
-            if isinstance(record, BadPost):
-                bad.append(f"{where}: {record.message.rstrip('.')}")
+        for number, line in read_lines(file):
+            where = f"{file}:{number}"
+            try:
+                record = Feedback.parse(line.encode())
+            except BadPost as error:
+                bad.append(f"{where}: {error.message.rstrip('.')}")
                 continue
             good += 1
             if record.image and record.key not in inline:
@@ -115,31 +140,14 @@ def _latest(files: Sequence[Path]) -> tuple[dict[str, Example], dict[str, Spoole
             key = entry_key(record.key, record.overlay_text)
             if key not in latest or decision.outranks(latest[key]):
                 latest[key] = decision
-        if len(bad) > good:
-            raise DataError(f"Most rows of {file} cannot be used, such as {bad[0]}.")
-        problems += bad
-    standing = {
-        key: decision.example
+        leave_out(bad, of=(file, good + len(bad)))
+    overruled = {  # captions that were allowed before their bare picture was blocked
+        key
         for key, decision in latest.items()
-        if not _overruled(decision, latest.get(image_of(key)))
+        if not decision.example.harmful
+        if (bare := latest.get(image_of(key))) and bare.example.harmful and bare.outranks(decision)
     }
-    return standing, inline, problems
-
-
-def _overruled(decision: _Decision, bare: _Decision | None) -> bool:
-    """Whether a caption was allowed before its bare picture was blocked."""
-    if decision.example.harmful or not bare or not bare.example.harmful:
-        return False
-    return bare.outranks(decision)
-
-
-def _records(file: Path) -> Iterator[tuple[str, Feedback | BadPost]]:
-    for number, line in enumerate(read_lines(file), 1):
-        if line.strip():
-            try:
-                yield f"{file}:{number}", Feedback.parse(line.encode())
-            except BadPost as error:
-                yield f"{file}:{number}", error
+    return {key: each.example for key, each in latest.items() if key not in overruled}, inline
 
 
 def _example(record: Feedback, file: Path, where: str) -> Example:
@@ -149,7 +157,7 @@ def _example(record: Feedback, file: Path, where: str) -> Example:
     if not harmful:
         tasks.pop("target", None)  # left over from the verdict that the moderator overruled
     return Example(
-        source=_SOURCE,
+        source="feedback",
         where=where,
         split=None,
         image=file,
