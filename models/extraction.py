@@ -11,7 +11,7 @@ from PIL import Image
 from memetag.models.assessment import Pdq
 from memetag.models.budget import TEXT_SECONDS, Budget
 from memetag.models.encoders.encoder import Encoder, PictureEncoder, TextEncoder
-from memetag.models.features import Features, Frame, Vectors
+from memetag.models.features import SEQUENCE, Features, Frame, Vectors, in_order_shown
 from memetag.models.images.decoding import Picture, pictures, without_border
 from memetag.models.images.pdq import pdq_of, stored_pdqs
 from memetag.models.job import Stopwatch
@@ -43,6 +43,7 @@ class Extraction:
         budget, last, pdq = Budget(light=self.light), LastFrame(), None
         frames: list[Frame] = []
         stored: list[Pdq] = []
+        shown: list[str] = []
         with_words = 0
         with self._decoded(budget, lambda first: stored.extend(stored_pdqs(first))) as decoded:
             for index, whole in decoded:
@@ -53,12 +54,18 @@ class Extraction:
                 with self.watch.stage("hash"):
                     pdq = pdq or pdq_of(whole, stored)
                 picture = without_border(whole)
-                text = self.content.overlay_text or ocr.read(picture, budget, last, self.watch)
+                shown.append(
+                    self.content.overlay_text or ocr.read(picture, budget, last, self.watch)
+                )
+                text = self.content.overlay_text or _unless_one_letter(shown[-1])
                 with_words += bool(text)
                 wanted = {*for_words, *for_all} if text else for_all
                 encoders = (e for e in wanted if isinstance(e, PictureEncoder))
                 vectors = {e.fingerprint: self._encode(e, picture, budget) for e in encoders}
                 frames.append(Frame(index=index, text=text, vectors=vectors))
+        text = _unless_one_letter(in_order_shown(shown)) if len(shown) > 1 else ""
+        if text and not self.content.overlay_text and all(text != frame.text for frame in frames):
+            frames.append(Frame(index=SEQUENCE, text=text, vectors=_pictured(frames).vectors))
         return Features(frames=tuple(frames), unexamined=tuple(sorted(budget.unexamined)), pdq=pdq)
 
     def encoded(
@@ -75,7 +82,7 @@ class Extraction:
                 with self.watch.stage("encode_text"):
                     found = encoder([lacking[index].text for index in indices], budget)
             else:
-                found = list(self._encode_again(encoder, indices))
+                found = self._pictures(encoder, features.frames, indices)
             done = {
                 index: replace(lacking[index], vectors={**lacking[index].vectors, name: vectors})
                 for index, vectors in zip(indices, found, strict=True)
@@ -90,6 +97,16 @@ class Extraction:
     def _encode(self, encoder: PictureEncoder, picture: Picture, budget: Budget) -> Vectors:
         with self.watch.stage("encode_image"):
             return encoder(picture, budget)
+
+    def _pictures(
+        self, encoder: PictureEncoder, frames: Sequence[Frame], indices: list[int]
+    ) -> list[Vectors]:
+        name = encoder.fingerprint
+        real = [_pictured(frames).index if index == SEQUENCE else index for index in indices]
+        known = {frame.index: frame.vectors[name] for frame in frames if name in frame.vectors}
+        if lacking := sorted({*real} - known.keys()):
+            known.update(zip(lacking, self._encode_again(encoder, lacking), strict=True))
+        return [known[index] for index in real]
 
     def _encode_again(self, encoder: PictureEncoder, indices: list[int]) -> Iterator[Vectors]:
         # The reading's budget has covered the decoding of these frames.
@@ -121,3 +138,13 @@ class Extraction:
             if picture is None:
                 return
             yield index, picture
+
+
+def _unless_one_letter(text: str) -> str:
+    """One letter counts only among the words of other frames."""
+    return text if sum(c.isalnum() for c in text) >= 2 else ""
+
+
+def _pictured(frames: Sequence[Frame]) -> Frame:
+    """The frame whose picture goes with an animation's words in the order shown."""
+    return next((frame for frame in frames if frame.text and frame.index != SEQUENCE), frames[0])

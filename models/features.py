@@ -4,7 +4,7 @@ Redis and the trainer's store both key them by the content and by the OCR's fing
 the vectors of any number of encoders, so a new encoder adds to them and reads nothing again.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -17,6 +17,11 @@ from memetag.models.assessment import Pdq
 # (rows, width): one row for a picture, and one for each piece of a text.
 # They are half precision from the start, so storing them changes no score.
 Vectors = NDArray[np.float16]
+
+# The index of one more frame, which an animation has if no frame shows all of its words. It holds
+# those words in the order shown, and the picture of the first frame with words.
+SEQUENCE = -1
+_SHORT_LINE = 2  # words. A longer line that comes back is a loop, and not part of a new sentence.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,14 +45,9 @@ class Features:
 
     @property
     def text(self) -> str:
-        """The first frame's blocks, and then the lines that each later frame adds."""
-        blocks: list[str] = []
-        earlier: set[str] = set()
-        for frame in self.with_words:
-            for block in frame.text.split("\n\n"):
-                blocks.append("\n".join(x for x in block.split("\n") if x not in earlier))
-            earlier.update(frame.text.split("\n"))
-        return "\n\n".join(filter(None, blocks))
+        """All of the words, in the order that they are shown."""
+        texts = {frame.index: frame.text for frame in self.frames}
+        return texts.get(SEQUENCE) or in_order_shown(list(texts.values()))
 
     def to_bytes(self) -> bytes:
         """One line of JSON, then the vectors as little-endian float16."""
@@ -76,6 +76,42 @@ class Features:
         if rest.size:
             raise ValueError("stored features have bytes left over")
         return cls(frames=tuple(frames), unexamined=header.unexamined, pdq=header.pdq)
+
+
+def in_order_shown(texts: Sequence[str]) -> str:
+    """The first frame's text, continued by the lines that each later frame adds.
+
+    Blocks that end every frame, such as a watermark, come last.
+    """
+    frames = [text.split("\n\n") for text in texts if text]
+    footer: list[str] = []
+    while frames and all(blocks and blocks[-1] == frames[0][-1] for blocks in frames):
+        footer.insert(0, frames[0][-1])
+        frames = [blocks[:-1] for blocks in frames]
+    shown, latest = "", ""
+    earlier: set[str] = set()
+    recent: list[list[str]] = []  # two frames, as a transparent one is seen on white and on black
+    for blocks in frames:
+        known = earlier.union(*recent)
+        kept = ([line for line in block.split("\n") if line not in known] for block in blocks)
+        if new := "\n\n".join("\n".join(lines) for lines in kept if lines):
+            shown += _continuation(latest, new) if shown else new
+            latest = new.rpartition("\n")[2]
+        recent = [*recent[-1:], "\n".join(blocks).split("\n")]
+        earlier.update(line for line in recent[-1] if len(line.split()) > _SHORT_LINE)
+    return "\n\n".join(filter(None, [shown, *footer]))
+
+
+def _continuation(line: str, following: str) -> str:
+    """What `following` adds to a line that is being typed or is scrolling, or else a new line."""
+    added = following.removeprefix(line)
+    if added != following and (" " in line or len(added) == 1 or added.startswith(" ")):
+        return added
+    words = line.split(" ")
+    for start in range(max(1, len(words) - 20), len(words) - 1):
+        if following.startswith(end := " ".join(words[start:])):
+            return following[len(end) :]
+    return "\n" + following
 
 
 class _Header(BaseModel):

@@ -26,9 +26,9 @@ _SECONDS_AFTER_A_STRIP = 3  # are kept back from its search, to read and encode 
 def find_lines(detector: Network, picture: Picture, rows: range, budget: Budget) -> list[Box]:
     """The lines in and around these rows, searched for at the whole picture's scale."""
     scale = detection_scale(picture.shape[1], picture.shape[0])
-    margin = round(_TILE_MARGIN / scale)
-    top = max(0, rows.start - margin)
-    band = picture[top : rows.stop + margin]
+    around = round(_TILE_MARGIN / scale)
+    top = max(0, rows.start - around)
+    band = picture[top : rows.stop + around]
     chance = _text_chance(detector, _scaled(band, scale), budget)
     boxes, small_search = _boxes(chance, band), chance.size <= _SMALL_SEARCH
     # Letters at the edge of its sight come out in fragments, above all on a busy background.
@@ -36,7 +36,22 @@ def find_lines(detector: Network, picture: Picture, rows: range, budget: Budget)
     if only_small and chance.max() > _LINE_THRESHOLD and scale < 0.9 and small_search:
         chance = _text_chance(detector, _scaled(band, min(1, _CLOSER * scale)), budget)
         boxes = _boxes(chance, band)
-    return [replace(box, y=box.y + top) for box in boxes]
+    down = np.array([0, top], np.float32)
+    return [replace(box, y=box.y + top, core=box.core + down) for box in boxes]
+
+
+def find_in_band(detector: Network, band: Picture, budget: Budget) -> list[Box]:
+    """The lines in a straightened part of a picture, at the scale that it has."""
+    scaled = _scaled(band, 1)
+    if budget.left < 2 * scaled.shape[0] * scaled.shape[1] * _SECONDS_FOR_EACH_PIXEL:
+        budget.unexamined.add("lines")
+        return []
+    return _boxes(_text_chance(detector, scaled, budget), band)
+
+
+def margin(length: float, height: float) -> float:
+    """What a line's core lacks of the line's length, and of its height."""
+    return _GROWTH * length * height / (length + height)
 
 
 def _scaled(picture: Picture, scale: float) -> Picture:
@@ -86,12 +101,13 @@ def _mean_inside(chance: NDArray[np.float32], outline: cv2.typing.MatLike) -> fl
     return float(cv2.mean(chance[y : y + height, x : x + width], inside)[0])
 
 
-def _grown(outline: cv2.typing.MatLike, score: float) -> Box:
+def _grown(outline: NDArray[np.float32], score: float) -> Box:
     (x, y), (length, height), degrees = cv2.minAreaRect(outline)
     while not -45 <= degrees < 45:  # to the side that is nearest to level
         length, height, degrees = height, length, degrees - math.copysign(90, degrees)
     if height > 2 * length:  # a line that runs down the picture, rather than one tall letter
         length, height, degrees = height, length, degrees + 90
-    margin = _GROWTH * length * height / (length + height)
-    length, height = length + margin, height + margin
-    return Box(x=x, y=y, length=length, height=height, angle=math.radians(degrees), score=score)
+    grown = margin(length, height)
+    length, height = length + grown, height + grown
+    angle = math.radians(degrees)
+    return Box(x=x, y=y, length=length, height=height, angle=angle, score=score, core=outline)

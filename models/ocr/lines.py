@@ -1,11 +1,13 @@
 """A line of text: its box, the strips of it that the networks see, and its place across frames."""
 
 import math
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from memetag.models.budget import Budget
 from memetag.models.images.decoding import Picture, resize
@@ -20,6 +22,10 @@ _SECONDS_FOR_EACH_PAIR = 0.4e-6  # of boxes that are compared
 _CUTS_IN_A_COMPARISON = 3  # what comparing two strips costs, in strips made
 
 
+def _no_outline() -> NDArray[np.float32]:
+    return np.empty((0, 1, 2), np.float32)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Box:
     x: float  # of the centre, in the picture's pixels
@@ -29,6 +35,8 @@ class Box:
     angle: float  # the direction of reading, in radians clockwise from left-to-right
     score: float
     mirrored: bool = False  # the next line lies to the left of that direction, not to the right
+    # The outline of what the detector marked, if it found this box.
+    core: NDArray[np.float32] = field(default_factory=_no_outline, compare=False, repr=False)
 
     @property
     def reach(self) -> tuple[float, float]:
@@ -54,13 +62,13 @@ class Box:
         return replace(self, angle=self.angle + math.pi)
 
     def strip(self, picture: Picture) -> Picture:
-        return resize(self._cut_from(picture), self.strip_width, HEIGHT)
+        return resize(self.cut_from(picture), self.strip_width, HEIGHT)
 
     def low_strip(self, picture: Picture) -> Picture:
         size = round(_LOW_WIDTH * self.strip_width), _LOW_HEIGHT + 2 * _MARGIN
-        return resize(self._cut_from(picture), *size)[_MARGIN:-_MARGIN]
+        return resize(self.cut_from(picture), *size)[_MARGIN:-_MARGIN]
 
-    def _cut_from(self, picture: Picture) -> Picture:
+    def cut_from(self, picture: Picture) -> Picture:
         """The line, level and at its own size."""
         cos, sin = math.cos(self.angle), math.sin(self.angle)
         width, height = max(1, round(self.length)), max(1, round(self.height))
@@ -73,7 +81,7 @@ class Box:
         part = picture[top : int(self.y + reach), left : int(self.x + reach)]
         shifted = np.array(matrix) - [[0, 0, left], [0, 0, top]]
         level = cv2.warpAffine(part, shifted, (width, height), None, flags, cv2.BORDER_REPLICATE)
-        return np.asarray(level)
+        return np.asarray(cv2.flip(level, 0) if self.mirrored else level)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +89,14 @@ class Line:
     box: Box
     text: str
     confidence: float
+
+
+Read = Callable[[list[Box]], dict[Box, Line]]  # leaves out what the budget does not cover
+
+
+def weight(lines: Iterable[Line]) -> float:
+    """How much has been read, in letters. Doubtful ones count for far less."""
+    return sum(len(line.text.replace(" ", "")) * line.confidence**4 for line in lines)
 
 
 def padded(pixels: Picture, step: int) -> Picture:

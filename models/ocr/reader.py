@@ -2,19 +2,25 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Self
 
 from memetag.models.budget import Budget
 from memetag.models.images.decoding import Picture
 from memetag.models.job import Stopwatch
-from memetag.models.ocr.detection import find_lines
+from memetag.models.ocr.curves import with_curves
+from memetag.models.ocr.detection import find_in_band, find_lines
+from memetag.models.ocr.handwriting import with_handwriting
 from memetag.models.ocr.layout import SECONDS_FOR_EACH_LINE, in_reading_order
 from memetag.models.ocr.lines import HEIGHT, Box, LastFrame, Line, is_new, padded, pieces
+from memetag.models.ocr.mirrors import with_mirrors
 from memetag.models.ocr.networks import OcrNetworks
+from memetag.models.ocr.scripts import Scripts
 from memetag.models.ocr.spelling import spell
-from memetag.models.runtime.device import fingerprint
+from memetag.models.ocr.stacks import Stack, with_stacks
+from memetag.models.runtime.device import Runtime, fingerprint
 from memetag.models.runtime.network import Array
 
-_READING = 5  # raise it when any step from a post's bytes to its text changes what is read
+_READING = 6  # raise it when any step from a post's bytes to its text changes what is read
 
 _CLASSIFIER_WIDTH = 192
 _SECONDS_FOR_EACH_LINE = 1e-3  # in the recogniser however short it is, or in the classifier
@@ -30,9 +36,17 @@ _Afford = Callable[[float], bool]  # spends these seconds, if the budget has the
 
 
 class Ocr:
-    def __init__(self, networks: OcrNetworks) -> None:
+    def __init__(self, networks: OcrNetworks, scripts: Scripts | None = None) -> None:
+        """Without `scripts`, it reads only Latin, Chinese and Japanese."""
         self._networks = networks
-        self.fingerprint = fingerprint(networks.fingerprint, _READING)
+        self._scripts = scripts
+        self.fingerprint = fingerprint(
+            networks.fingerprint, scripts and scripts.fingerprint, _READING
+        )
+
+    @classmethod
+    def load(cls, runtime: Runtime) -> Self:
+        return cls(OcrNetworks.load(runtime), Scripts.load(runtime))
 
     def read(self, picture: Picture, budget: Budget, last: LastFrame, watch: Stopwatch) -> str:
         """Its blocks of text, a blank line apart. What is left out is noted in `budget`."""
@@ -48,13 +62,45 @@ class Ocr:
                 new = sorted((box for box in boxes if not known[box]), key=lambda b: -b.height)
                 fresh = list(self._recognise(picture, new, afford).values())
                 lines += filter(None, known.values())
-                lines += self._right_way_up(picture, fresh, afford)
+                lines += self._in_any_script(picture, fresh, budget, afford)
         last.remember(picture, lines)
         if _has_unreadable_text(lines, picture):
             budget.unexamined.add("unreadable_text")
         budget.spend(len(lines) * SECONDS_FOR_EACH_LINE)
-        text = in_reading_order([line for line in lines if _is_text(line)])
-        return text if sum(c.isalnum() for c in text) >= 2 else ""
+        legible = [line for line in lines if _is_text(line)]
+        text = in_reading_order(legible)
+        # An animation may show "I" or "A" alone. Most lone letters are textures, and unsure.
+        plain = any(x.confidence > 0.95 and x.box.score > 0.7 for x in legible)
+        return text if sum(c.isalnum() for c in text) >= (1 if plain else 2) else ""
+
+    def _in_any_script(
+        self, picture: Picture, lines: list[Line], budget: Budget, afford: _Afford
+    ) -> list[Line]:
+        def as_latin(lines: list[Line]) -> list[Line]:
+            upright = self._right_way_up(picture, lines, afford)
+            return self._in_any_layout(picture, upright, budget, afford)
+
+        if not self._scripts:
+            return as_latin(lines)
+        lines, unread = self._scripts.read(picture, lines, afford, as_latin)
+        if unread:
+            budget.unexamined.add("unreadable_text")
+        return lines
+
+    def _in_any_layout(
+        self, picture: Picture, lines: list[Line], budget: Budget, afford: _Afford
+    ) -> list[Line]:
+        """Each step looks again only at lines that show a sign of its layout."""
+        read = partial(self._recognise, picture, afford=afford)
+        glance = partial(self._read, picture, afford=afford, low=True)
+        search = partial(find_in_band, self._networks.detector, budget=budget)
+        lines, stack_unread = with_stacks(picture, lines, read)
+        lines = with_mirrors(picture, lines, glance)
+        lines, curve_unread = with_curves(picture, lines, search, glance)
+        lines, hand_unread = with_handwriting(picture, lines, read)
+        if stack_unread or curve_unread or hand_unread:
+            budget.unexamined.add("unreadable_text")
+        return lines
 
     def _recognise(self, picture: Picture, boxes: list[Box], afford: _Afford) -> dict[Box, Line]:
         """From low strips, and from full ones where the letters are tiny or come out unsure.
@@ -80,7 +126,7 @@ class Ocr:
         }
 
     def _line(self, box: Box, outputs: list[Array]) -> Line:
-        text, confidence = spell(outputs, self._networks.symbols)
+        text, confidence = spell(outputs, self._networks.symbols, evenly=isinstance(box, Stack))
         return Line(box=box, text=text, confidence=confidence)
 
     def _right_way_up(self, picture: Picture, lines: list[Line], afford: _Afford) -> list[Line]:

@@ -15,11 +15,19 @@ _SPACE_ELSEWHERE = 0.2  # beside digits and marks, as in "3.5" and "don't"
 _SPACE_FOR_A_MARK = {"-": 0.01, "·": 0.01, ":": 0.05, ".": 0.1}
 
 
-def spell(pieces: Sequence[Array], symbols: Sequence[str]) -> tuple[str, float]:
-    """The words in the pieces of one line, and the mean chance of their symbols."""
+def spell(
+    pieces: Sequence[Array], symbols: Sequence[str], *, evenly: bool = False
+) -> tuple[str, float]:
+    """The words in the pieces of one line, and the mean chance of their symbols.
+
+    If the letters are set `evenly`, only an empty place is a space.
+    """
     words, chances = [], []
     for symbol, chance, space in (steps.T for steps in pieces):
         kept = np.flatnonzero((symbol != 0) & (np.diff(symbol, prepend=0) != 0))  # CTC's rule
+        if evenly:
+            kept = kept[symbol[kept] != len(symbols) - 1]
+            space = _empty_places(kept, len(symbol))
         spaces, text, last = space.tolist(), "", 0
         for step in kept.tolist():
             character = symbols[int(symbol[step])]
@@ -34,7 +42,19 @@ def spell(pieces: Sequence[Array], symbols: Sequence[str]) -> tuple[str, float]:
     return " ".join(words), fmean(chances) if words else 0.0
 
 
+def has_case(character: str) -> bool:
+    return character.islower() or character.isupper()
+
+
+def _empty_places(letters: Array, steps: int) -> Array:
+    """1 at the step after each letter that a wide gap follows, and 0 elsewhere."""
+    empty = np.zeros(steps)
+    if (gaps := np.diff(letters)).size:
+        empty[letters[:-1][gaps > 1.7 * np.median(gaps)] + 1] = 1
+    return empty
+
+
 def _least_space(before: str, after: str) -> float:
     """Chinese has no spaces, and its letters have no case."""
-    cased = all(c.islower() or c.isupper() for c in (before, after))
+    cased = has_case(before) and has_case(after)
     return _SPACE_BETWEEN_LETTERS if cased else _SPACE_ELSEWHERE

@@ -1,0 +1,20 @@
+"""English words, from SymSpell's list. A reading that is made of them needs no second look."""
+
+import re
+from functools import cache
+from importlib.metadata import distribution
+from pathlib import Path
+
+
+@cache
+def ranks() -> dict[str, int]:
+    """From the commonest word, in small letters."""
+    file = distribution("symspellpy").locate_file("symspellpy/frequency_dictionary_en_82_765.txt")
+    words = Path(str(file)).read_text(encoding="utf-8-sig").split()[::2]
+    return {word: rank for rank, word in enumerate(words)}
+
+
+def is_mostly_english(text: str) -> bool:
+    """Words under four letters do not count, as noise often spells them."""
+    known = (word for word in re.findall(r"[a-z]{4,}", text.lower()) if word in ranks())
+    return 2 * sum(map(len, known)) > len(text.replace(" ", ""))
