@@ -18,7 +18,7 @@ from memetag.models.assessment import Pdq
 # They are half precision from the start, so storing them changes no score.
 Vectors = NDArray[np.float16]
 
-# The index of one more frame, which an animation has if no frame shows all of its words. It holds
+# The index of one more frame, which an animation has if its words change. It holds all of
 # those words in the order shown, and the picture of the first frame with words.
 SEQUENCE = -1
 _SHORT_LINE = 2  # words. A longer line that comes back is a loop, and not part of a new sentence.

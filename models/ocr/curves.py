@@ -132,7 +132,7 @@ def _attempts(
             return []
         grid = _band(guess, half, 1 / scale)
         boxes = search(_sampled(picture, grid))
-        return [_curve(box, grid, scale) for box in boxes if abs(box.angle) < 0.5]
+        return [_curve(parts, grid, scale) for parts in _end_to_end(boxes)]
 
     def both_ways(curves: list[Curve]) -> list[Line]:
         found = read(list(curves))
@@ -222,9 +222,28 @@ def _plainest(picture: Picture, ring: Path, radius: float) -> int:
     return int(np.convolve(np.pad(edges, side, "wrap"), np.ones(2 * side + 1), "valid").argmin())
 
 
-def _curve(box: Box, grid: Path, scale: float) -> Curve:
+def _end_to_end(boxes: list[Box]) -> list[list[Box]]:
+    """The parts of each line that runs along a band."""
+    lines: list[list[Box]] = []
+    for box in sorted((box for box in boxes if abs(box.angle) < 0.5), key=lambda box: box.x):
+        for parts in lines:
+            height = min(parts[-1].height, box.height)
+            gap = box.core[:, 0, 0].min() - parts[-1].core[:, 0, 0].max()
+            if (
+                -height < gap < 1.5 * height
+                and _distance(parts[-1], box) < max(0, gap) + height / 2
+            ):
+                parts.append(box)
+                break
+        else:
+            lines.append([box])
+    return lines
+
+
+def _curve(parts: list[Box], grid: Path, scale: float) -> Curve:
     """A line that was found in a straightened band, back in the picture."""
-    middle, thickness = _middle([_points(box.core)], box.height / 2)
+    box = max(parts, key=lambda part: part.length)
+    middle, thickness = _middle([_points(part.core) for part in parts], box.height / 2)
     grown = margin(len(middle), thickness)
     columns = np.clip(middle.real.astype(int), 0, grid.shape[1] - 1)
     path = grid[0, columns] + middle.imag * (grid[1, columns] - grid[0, columns])

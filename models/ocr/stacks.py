@@ -13,13 +13,14 @@ from statistics import fmean, median
 import cv2
 import numpy as np
 from numpy.typing import NDArray
+from rapidfuzz import fuzz
 
 from memetag.models.images.decoding import Picture
 from memetag.models.ocr.lines import Box, Line, Read
 from memetag.models.ocr.spelling import has_case
 
 _MOST_PIECES = 300
-_LEAST_PITCH = 0.55  # in widths of the column. The letters of a sideways line are closer.
+_LEAST_PITCH = 0.6  # in widths of the column. The letters of a sideways line are closer.
 _READ = 0.85
 
 
@@ -86,7 +87,7 @@ def with_stacks(picture: Picture, lines: list[Line], read: Read) -> tuple[list[L
             (c, found[stack]) for c, stack in zip(columns, stacks, strict=True) if stack in found
         )
         words = [column.surer(word) for column, word in both if any(map(has_case, word.text))]
-        if not words:
+        if not words or _are_sideways(columns, words):
             continue
         confidence = fmean([x.confidence for x in words], [len(x.text) for x in words])
         before = fmean([x.confidence for x in pieces], [len(x.text) + 0.01 for x in pieces])
@@ -99,6 +100,14 @@ def with_stacks(picture: Picture, lines: list[Line], read: Read) -> tuple[list[L
         else:
             unread |= sum(len(x.text) == 1 for x in pieces) >= 8
     return lines, unread
+
+
+def _are_sideways(columns: list[_Column], words: list[Line]) -> bool:
+    """Stacked letters read alike both ways. Those of a sideways line only pass for other letters."""
+    sure = [x.text for c in columns for x in c.pieces if x.confidence > 0.97 and len(x.text) > 3]
+    again = "".join(word.text for word in words).replace(" ", "").lower()
+    alike = [fuzz.partial_ratio(text.replace(" ", "").lower(), again) for text in sure]
+    return bool(alike) and fmean(alike) < 80
 
 
 def _may_be_stacked(line: Line) -> bool:

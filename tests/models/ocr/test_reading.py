@@ -93,7 +93,7 @@ def test_turned_capitals(read, degrees):
 def test_one_line_upside_down_among_upright_ones(read):
     image = card(size=(640, 500), at=(320, 120))
     image.paste(card("a hidden message", (640, 100)).rotate(180), (0, 350))
-    assert read(encode(image)).text.splitlines() == [*LINES, "a hidden message"]
+    assert read(encode(image)).text == f"{CAPTION}\n\na hidden message"
 
 
 def test_a_very_long_line_is_read_in_pieces(read):
@@ -137,4 +137,7 @@ def test_lines_past_the_budget_are_named(read, monkeypatch):
 
 
 def test_text_that_is_found_and_cannot_be_read_is_named(read):
-    assert read(encode(ImageOps.mirror(card()))).unexamined == ("unreadable_text",)
+    noise = card()
+    for x in range(0, 640, 9):  # each sliver of the letters is turned over
+        noise.paste(ImageOps.flip(noise.crop((x, 140, x + 4, 260))), (x, 140))
+    assert read(encode(noise)).unexamined == ("unreadable_text",)
