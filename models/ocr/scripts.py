@@ -6,21 +6,21 @@ looked at, so a clear Latin line costs nothing here.
 
 import math
 import re
-import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from importlib.resources import files
+from itertools import product
 from typing import Self
 
 import numpy as np
 
 from memetag.models.images.decoding import Picture
-from memetag.models.ocr.ink import as_print, ink_of
+from memetag.models.ocr.ink import ink_of, prints, with_marks
 from memetag.models.ocr.lines import Box, Line
 from memetag.models.ocr.tesseract import Tesseract
 from memetag.models.runtime.device import Runtime, fingerprint
-from memetag.models.runtime.network import CpuNetwork
+from memetag.models.runtime.network import Array, CpuNetwork
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class _Script:
     languages: tuple[str, ...] = ()  # Tesseract's, tried in turn until one reads the line well
 
 
-_PP_OCR, _UNREADABLE = _Script(), _Script("(?!)")
+_PP_OCR, _UNREADABLE = _Script(), _Script()
 _SCRIPTS = (  # in the order of the network's outputs
     _PP_OCR,  # Latin
     _PP_OCR,  # Chinese and Japanese
@@ -45,13 +45,16 @@ _SCRIPTS = (  # in the order of the network's outputs
 )
 
 _WINDOW = 192  # the pixels of a strip that the network judges at a time
-_FIRST_LOOK = 6  # heights of a line's middle
+_FIRST_LOOK = 5  # heights of a line's middle
 _LEAST_SCORE, _LEAST_HEIGHT = 0.75, 14  # of a box
 _DOUBTFUL, _PLAUSIBLE = 0.97, 0.85  # PP-OCR's confidence
 _POSSIBLE, _LIKELY, _CERTAIN = 0.15, 0.5, 0.95  # the chance of a script
-_GUESSED, _READ, _READ_WELL = 0.5, 0.7, 0.85  # Tesseract's confidence
-_NO_LOOK_ALIKE = re.compile("[DGJLQSVdfgjlq]")  # of a Greek or Cyrillic letter
-_SECONDS_FOR_EACH_COLUMN = 8e-6, 7e-5  # of a strip: in the two networks, and in Tesseract
+# Tesseract's confidence, which is that in a word's worst letter, and so lower than PP-OCR's.
+_GUESSED, _READ, _READ_WELL, _DOUBT = 0.25, 0.55, 0.88, 0.3
+_LEGIBLE = 0.7  # what the reader asks of a line
+_ACCENTED_OR_GREEK = re.compile("[\u00c0-\u03ff]")
+_NO_LOOK_ALIKE = re.compile("[DGJLQRSUVdfgjlqs]")  # of a Greek or Cyrillic letter
+_SECONDS_TO_LOOK, _SECONDS_TO_READ = 6e-6, 4e-5  # for each column of a strip
 _LONGEST = 4000  # columns
 
 Afford = Callable[[float], bool]  # spends these seconds, if the budget has them
@@ -59,7 +62,9 @@ Afford = Callable[[float], bool]  # spends these seconds, if the budget has them
 
 class Scripts:
     def __init__(self, runtime: Runtime) -> None:
-        weights = [(files(__package__) / f"weights/{x}.onnx").read_bytes() for x in ("ink", "script")]
+        weights = [
+            (files(__package__) / f"weights/{x}.onnx").read_bytes() for x in ("ink", "script")
+        ]
         self._ink, self._script = map(CpuNetwork, weights)
         languages = {x for script in _SCRIPTS for mix in script.languages for x in mix.split("+")}
         self._tesseract = Tesseract(runtime, languages)
@@ -92,50 +97,68 @@ class Scripts:
             there = [line for line in rest if _overlap(line.box, old.box)]
             if any(x not in lines and x.confidence > 0.95 and len(x.text) > 2 for x in there):
                 continue
-            unread |= _is_prominent(old.box, picture)
+            unread |= _is_prominent(old.box)
             if guess.confidence >= _GUESSED:
-                rest = [x for x in rest if x not in there or (x in lines and x != old)] + [guess]
+                rest = [x for x in rest if x not in there or (x in lines and x != old)]
+                rest.append(replace(guess, confidence=_LEGIBLE))
         return [*read.values(), *rest], unread
 
     def _read(self, picture: Picture, line: Line, afford: Afford) -> Line | None:
         """None if it is in one of PP-OCR's scripts. With no text if it cannot be read."""
-        box = line.box
+        box, plausible = line.box, _is_plausible(line)
         middle = replace(box, length=min(box.length, _FIRST_LOOK * box.height))
-        to_look, to_read = _SECONDS_FOR_EACH_COLUMN
-        plausible = line.confidence > _PLAUSIBLE and not _is_sparse(line)
-        for part in dict.fromkeys([middle, box] if plausible else [box]):
-            if not afford(part.cutting_seconds + to_look * max(_WINDOW, part.strip_width)):
+        for part in dict.fromkeys([middle, box]):
+            columns = max(_WINDOW, part.strip_width)
+            if not afford(part.cutting_seconds + _SECONDS_TO_LOOK * columns):
                 return None
-            ink = ink_of(self._ink, picture, part)
+            strip = with_marks(part).strip(picture)
+            ink = ink_of(self._ink, strip)
             repeated = ink.take(range(max(_WINDOW, ink.shape[1])), axis=1, mode="wrap")
             chances = self._script([repeated])[0].mean(axis=1)
-            if (foreign := 1 - chances[:2].sum()) < (_LIKELY if plausible else _POSSIBLE):
+            foreign = 1 - chances[:2].sum()
+            if foreign < (_LIKELY if plausible else _POSSIBLE):
                 return None
-        best, printed = Line(box=box, text="", confidence=0), as_print(ink)
-        likeliest = [i for i in np.argsort(-chances) if _SCRIPTS[i] is not _PP_OCR][:2]
-        for i in likeliest:
-            if chances[i] < _POSSIBLE * foreign or chances[-1] > 0.9:
+        best, shown = Line(box=box, text="", confidence=0), prints(strip, ink)
+        for script, language, image in _attempts(chances / foreign, shown):
+            cost = _SECONDS_TO_READ * image.shape[1] * len(language.split("+"))
+            if best.confidence >= _READ_WELL or not afford(cost):
                 break
-            for language in _SCRIPTS[i].languages:
-                cost = to_read * ink.shape[1] * len(language.split("+"))
-                if best.confidence < _READ_WELL and ink.shape[1] < _LONGEST and afford(cost):
-                    text, confidence = self._tesseract.read(printed, language)
-                    if confidence > best.confidence and re.search(_SCRIPTS[i].letters, text):
-                        best = Line(box=box, text=text, confidence=confidence)
-        if best.confidence >= (_READ_WELL if foreign < _LIKELY else _READ):
-            return best
-        return best if foreign > (_CERTAIN if plausible else _LIKELY) else None
+            text, confidence = self._tesseract.read(image, language)
+            # An unlikely script has to read better, and so has a mix with English, which fits more.
+            confidence -= _DOUBT * (1 - chances[_SCRIPTS.index(script)] + ("+" in language) / 2)
+            if confidence > best.confidence and re.search(script.letters, text):
+                best = Line(box=box, text=text, confidence=confidence)
+        if plausible and foreign < _CERTAIN and best.confidence < _LEGIBLE:
+            return None
+        if best.confidence >= _READ:
+            return replace(best, confidence=max(best.confidence, _LEGIBLE))
+        return best if foreign > _LIKELY else None
+
+
+def _attempts(chances: Array, shown: list[Array]) -> Iterator[tuple[_Script, str, Array]]:
+    """The two likeliest scripts in their commonest language, and then the likelier's others."""
+    ranked = [i for i in np.argsort(-chances, kind="stable") if _SCRIPTS[i] is not _PP_OCR]
+    scripts = [_SCRIPTS[i] for i in ranked[:2] if chances[i] >= _POSSIBLE]
+    if not scripts or shown[0].shape[1] > _LONGEST:
+        return
+    for script, image in product(scripts, shown):
+        yield from ((script, language, image) for language in script.languages[:1])
+    yield from ((scripts[0], language, shown[0]) for language in scripts[0].languages[1:])
+
+
+def _is_plausible(line: Line) -> bool:
+    """Whether PP-OCR's reading could be right."""
+    return line.confidence > _PLAUSIBLE and not _is_sparse(line)
 
 
 def _may_be_foreign(line: Line) -> bool:
     box, text = line.box, line.text
     if box.score < _LEAST_SCORE or box.height < _LEAST_HEIGHT or box.length < 1.2 * box.height:
         return False
-    if line.confidence < _DOUBTFUL or _is_sparse(line):
+    if not _is_plausible(line) or _ACCENTED_OR_GREEK.search(text):
         return True
-    if any(c.isalpha() and unicodedata.name(c, "")[:5] in ("LATIN", "GREEK") for c in text if c > "z"):
-        return True
-    return sum(map(str.isalpha, text)) > 3 and not _NO_LOOK_ALIKE.search(text)
+    look_alikes = sum(map(str.isalpha, text)) > 3 and not _NO_LOOK_ALIKE.search(text)
+    return _is_prominent(box) and (line.confidence < _DOUBTFUL or look_alikes)
 
 
 def _is_sparse(line: Line) -> bool:
@@ -143,7 +166,7 @@ def _is_sparse(line: Line) -> bool:
     return len(line.text) < 0.8 * line.box.length / line.box.height
 
 
-def _is_prominent(box: Box, picture: Picture) -> bool:
+def _is_prominent(box: Box) -> bool:
     """Not a texture, nor a sign far in the background."""
     return box.score >= 0.83 and box.height >= 20
 

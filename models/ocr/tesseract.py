@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import re
 import shutil
 import tempfile
 from collections import defaultdict, deque
@@ -20,7 +19,8 @@ from memetag.models.runtime.network import Array
 # It holds tessdata_fast 4.1.0. Only those files are used, and they suit every platform.
 _PACKAGE = "https://conda.anaconda.org/conda-forge/linux-64/tesseract-5.5.3-h7618cdf_0.conda"
 _SHA256 = "62ccb114986026a75329b3060f1a77327a699644c8fb5aed322c14fd949b5273"
-_DIRECTION_MARKS = re.compile("[\u200e\u200f]")
+# It writes marks of direction, the micro sign for mu, and Thai's sara am in two parts.
+_RESPELLED = {"\u200e": "", "\u200f": "", "\u00b5": "\u03bc", "\u0e4d\u0e32": "\u0e33"}
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,9 @@ class Tesseract:
             )
         height, width = ink.shape
         engine.SetImageBytes(ink.tobytes(), width, height, 1, width)
-        text = " ".join(_DIRECTION_MARKS.sub("", engine.GetUTF8Text()).split())
+        text = " ".join(engine.GetUTF8Text().split())
+        for written, usual in _RESPELLED.items():
+            text = text.replace(written, usual)
         words = engine.MapWordConfidences() if text else []
         engine.Clear()
         self._idle[language].append(engine)

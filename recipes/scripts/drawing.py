@@ -184,5 +184,7 @@ def strip(script, photos, rng):
     small = cv2.imdecode(jpeg, cv2.IMREAD_COLOR)
     pixels = cv2.resize(small, (WIDTH, HEIGHT), interpolation=cv2.INTER_CUBIC)
     if (end := int(x + width + 12)) < WIDTH:  # the reader repeats a short line
-        pixels, ink = (a.take(range(WIDTH), 1, mode="wrap") for a in (pixels[:, :end], ink[:, :end]))
+        pixels, ink = (
+            a.take(range(WIDTH), 1, mode="wrap") for a in (pixels[:, :end], ink[:, :end])
+        )
     return pixels, ink
