@@ -73,7 +73,9 @@ def with_curves(
         gain = weight(best) - weight(lines)
         expected = sum(_fewest_letters(seed.box) for seed in seeds)
         unread |= expected >= _A_FEW_WORDS and weight(seeds) + max(0, gain) < expected / 2
-        lines = best if gain > 1 else lines
+        # The parts of a curve may each have read the letter where they meet.
+        joined = len(best) < len(lines) and gain > -2 and not {*best} <= {*lines}
+        lines = best if gain > 1 or joined else lines
     return lines, unread
 
 

@@ -16,7 +16,7 @@ from memetag.models.ocr.mirrors import with_mirrors
 from memetag.models.ocr.networks import OcrNetworks
 from memetag.models.ocr.scripts import Scripts
 from memetag.models.ocr.spelling import spell
-from memetag.models.ocr.stacks import Stack, with_stacks
+from memetag.models.ocr.stacks import Stack, is_latin_column, with_stacks
 from memetag.models.runtime.device import Runtime, fingerprint
 from memetag.models.runtime.network import Array
 
@@ -76,8 +76,11 @@ class Ocr:
     def _in_any_script(
         self, picture: Picture, lines: list[Line], budget: Budget, afford: _Afford
     ) -> list[Line]:
+        columns = [line for line in lines if is_latin_column(line)]
+        lines = [line for line in lines if not is_latin_column(line)]
+
         def as_latin(lines: list[Line]) -> list[Line]:
-            upright = self._right_way_up(picture, lines, afford)
+            upright = self._right_way_up(picture, lines + columns, afford)
             return self._in_any_layout(picture, upright, budget, afford)
 
         if not self._scripts:

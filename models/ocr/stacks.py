@@ -103,11 +103,18 @@ def with_stacks(picture: Picture, lines: list[Line], read: Read) -> tuple[list[L
 
 
 def _are_sideways(columns: list[_Column], words: list[Line]) -> bool:
-    """Stacked letters read alike both ways. Those of a sideways line only pass for other letters."""
+    """Stacked letters read alike both ways. Those of a sideways line only pass for others."""
     sure = [x.text for c in columns for x in c.pieces if x.confidence > 0.97 and len(x.text) > 3]
     again = "".join(word.text for word in words).replace(" ", "").lower()
     alike = [fuzz.partial_ratio(text.replace(" ", "").lower(), again) for text in sure]
     return bool(alike) and fmean(alike) < 80
+
+
+def is_latin_column(line: Line) -> bool:
+    """Seen from the side, its letters would pass for those of another script."""
+    letters, box = len(line.text), line.box
+    wide_apart = box.length > _LEAST_PITCH * box.height * letters
+    return math.sin(box.angle) > 0.98 and wide_apart and letters > 1 and line.confidence > 0.6
 
 
 def _may_be_stacked(line: Line) -> bool:
