@@ -214,6 +214,7 @@ def gate(rows: list[dict], count: int) -> None:
         return run
 
     ocr._in_any_layout = timed(ocr._in_any_layout)
+    reader.with_mirrors = timed(reader.with_mirrors)
     reader.in_reading_order = timed(reader.in_reading_order)
     totals = defaultdict(Counter)
     for row in random.Random(0).sample(rows, min(count, len(rows))):

@@ -7,10 +7,9 @@ from memetag.models.ocr.english import is_mostly_english
 from memetag.models.ocr.lines import Box, Line, Read, weight
 from memetag.models.ocr.spelling import has_case
 
-_DOUBTFUL = 0.94  # a mirrored line is seldom read with more confidence
-_DOUBTFUL_IF_TURNED = 0.985  # but turned over, its capitals pass for others
+_DOUBTFUL = 0.96  # a mirrored line is seldom read with more confidence
+_BEYOND_DOUBT = 0.99  # for words that are not English: in a mirror, Cyrillic can pass for Latin
 _PROMISING, _READ = 0.84, 0.93
-_GAIN = 1.05
 _PROBE = 6  # the length that is tried first, in heights
 
 
@@ -24,15 +23,16 @@ def with_mirrors(picture: Picture, lines: list[Line], read: Read) -> list[Line]:
     probe = max(read(_mirrored(part)).values(), key=_confidence, default=largest)
     if _confidence(probe) < max(_PROMISING, largest.confidence - 0.05):
         return lines
-    found = read([box for line in lines if line.box.core.size for box in _mirrored(line.box)])
+    found = read([box for line in lines for box in _mirrored(line.box)])
     best = {
         line: max((found.get(box, line) for box in _mirrored(line.box)), key=_confidence)
         for line in lines
     }
-    if (
-        _confidence(best[largest]) < _READ
-        or weight([best[largest]]) < _GAIN * weight([largest]) + 1
-    ):
+    # Capitals that are upside down pass for mirrored ones.
+    rival = max(weight([x]) for x in (largest, *read([largest.box.turned_over()]).values()))
+    english = is_mostly_english(" ".join(line.text for line in best.values()))
+    sure = _confidence(best[largest]) > (_READ if english else _BEYOND_DOUBT)
+    if not sure or weight([best[largest]]) <= rival:
         return lines
     # "TOM" and "MOT" both read well, and then follow their neighbours.
     return [
@@ -44,8 +44,7 @@ def with_mirrors(picture: Picture, lines: list[Line], read: Read) -> list[Line]:
 def _may_be_mirrored(line: Line, picture: Picture) -> bool:
     box = line.box
     large = box.height >= 20 and box.length > max(2.5 * box.height, min(picture.shape[:2]) / 5)
-    doubtful = line.confidence < (_DOUBTFUL if box.angle < 2 else _DOUBTFUL_IF_TURNED)
-    return bool(box.core.size) and large and doubtful and not is_mostly_english(line.text)
+    return large and line.confidence < _DOUBTFUL and not is_mostly_english(line.text)
 
 
 def _mirrored(box: Box) -> list[Box]:

@@ -76,12 +76,16 @@ class Ocr:
     def _in_any_script(
         self, picture: Picture, lines: list[Line], budget: Budget, afford: _Afford
     ) -> list[Line]:
+        # Stacked and mirrored Latin letters would pass for those of other scripts.
         columns = [line for line in lines if is_latin_column(line)]
-        lines = [line for line in lines if not is_latin_column(line)]
+        glance = partial(self._read, picture, afford=afford, low=True)
+        lines = with_mirrors(picture, [x for x in lines if not is_latin_column(x)], glance)
+        mirrored = [line for line in lines if line.box.mirrored]
+        lines = [line for line in lines if not line.box.mirrored]
 
         def as_latin(lines: list[Line]) -> list[Line]:
             upright = self._right_way_up(picture, lines + columns, afford)
-            return self._in_any_layout(picture, upright, budget, afford)
+            return mirrored + self._in_any_layout(picture, upright, budget, afford)
 
         if not self._scripts:
             return as_latin(lines)
@@ -98,7 +102,6 @@ class Ocr:
         glance = partial(self._read, picture, afford=afford, low=True)
         search = partial(find_in_band, self._networks.detector, budget=budget)
         lines, stack_unread = with_stacks(picture, lines, read)
-        lines = with_mirrors(picture, lines, glance)
         lines, curve_unread = with_curves(picture, lines, search, glance)
         lines, hand_unread = with_handwriting(picture, lines, read)
         if stack_unread or curve_unread or hand_unread:
