@@ -10,7 +10,7 @@ apt-get install fonts-roboto-unhinted fonts-liberation2 fonts-open-sans fonts-ka
 `gate` reads the test split's images.
 """
 
-# ruff: noqa: RUF001
+# ruff: noqa: RUF001, E501
 
 import io
 import json

@@ -46,9 +46,9 @@ _SCRIPTS = (  # in the order of the network's outputs
 
 _WINDOW = 192  # the pixels of a strip that the network judges at a time
 _FIRST_LOOK = 5  # heights of a line's middle
-_LEAST_SCORE, _LEAST_HEIGHT = 0.75, 14  # of a box
+_LEAST_SCORE, _LEAST_HEIGHT = 0.78, 14  # of a box
 _DOUBTFUL, _PLAUSIBLE = 0.97, 0.85  # PP-OCR's confidence
-_POSSIBLE, _LIKELY, _CERTAIN = 0.15, 0.5, 0.95  # the chance of a script
+_POSSIBLE, _LIKELY, _VERY_LIKELY, _CERTAIN = 0.15, 0.5, 0.8, 0.95  # the chance of a script
 # Tesseract's confidence, which is that in a word's worst letter, and so lower than PP-OCR's.
 _GUESSED, _READ, _READ_WELL, _DOUBT = 0.25, 0.55, 0.88, 0.3
 _LEGIBLE = 0.7  # what the reader asks of a line
@@ -97,7 +97,7 @@ class Scripts:
             there = [line for line in rest if _overlap(line.box, old.box)]
             if any(x not in lines and x.confidence > 0.95 and len(x.text) > 2 for x in there):
                 continue
-            unread |= _is_prominent(old.box)
+            unread = True
             if guess.confidence >= _GUESSED:
                 rest = [x for x in rest if x not in there or (x in lines and x != old)]
                 rest.append(replace(guess, confidence=_LEGIBLE))
@@ -116,7 +116,7 @@ class Scripts:
             repeated = ink.take(range(max(_WINDOW, ink.shape[1])), axis=1, mode="wrap")
             chances = self._script([repeated])[0].mean(axis=1)
             foreign = 1 - chances[:2].sum()
-            if foreign < (_LIKELY if plausible else _POSSIBLE):
+            if foreign < (_LIKELY if _is_prominent(box) and not plausible else _VERY_LIKELY):
                 return None
         best, shown = Line(box=box, text="", confidence=0), prints(strip, ink)
         for script, language, image in _attempts(chances / foreign, shown):
@@ -126,13 +126,13 @@ class Scripts:
             text, confidence = self._tesseract.read(image, language)
             # An unlikely script has to read better, and so has a mix with English, which fits more.
             confidence -= _DOUBT * (1 - chances[_SCRIPTS.index(script)] + ("+" in language) / 2)
-            if confidence > best.confidence and re.search(script.letters, text):
+            if confidence > best.confidence and _fits(text, script, line):
                 best = Line(box=box, text=text, confidence=confidence)
         if plausible and foreign < _CERTAIN and best.confidence < _LEGIBLE:
             return None
         if best.confidence >= _READ:
             return replace(best, confidence=max(best.confidence, _LEGIBLE))
-        return best if foreign > _LIKELY else None
+        return best if foreign > _VERY_LIKELY and _is_prominent(box) else None
 
 
 def _attempts(chances: Array, shown: list[Array]) -> Iterator[tuple[_Script, str, Array]]:
@@ -146,6 +146,13 @@ def _attempts(chances: Array, shown: list[Array]) -> Iterator[tuple[_Script, str
     yield from ((scripts[0], language, shown[0]) for language in scripts[0].languages[1:])
 
 
+def _fits(text: str, script: _Script, first: Line) -> bool:
+    """Whether it is in the script, and has lost no letter of a sure first reading."""
+    enough = len(re.findall(script.letters, text)) >= (1 if "vie" in script.languages else 2)
+    before, after = (sum(map(str.isalnum, x)) for x in (first.text, text))
+    return enough and (first.confidence < _DOUBTFUL or after >= before)
+
+
 def _is_plausible(line: Line) -> bool:
     """Whether PP-OCR's reading could be right."""
     return line.confidence > _PLAUSIBLE and not _is_sparse(line)
@@ -153,10 +160,13 @@ def _is_plausible(line: Line) -> bool:
 
 def _may_be_foreign(line: Line) -> bool:
     box, text = line.box, line.text
-    if box.score < _LEAST_SCORE or box.height < _LEAST_HEIGHT or box.length < 1.2 * box.height:
+    long = box.score >= _LEAST_SCORE and box.length >= 5 * box.height
+    if box.height < _LEAST_HEIGHT or not (long or _is_prominent(box)):
         return False
     if not _is_plausible(line) or _ACCENTED_OR_GREEK.search(text):
         return True
+    if len(text) < 4:
+        return False
     look_alikes = sum(map(str.isalpha, text)) > 3 and not _NO_LOOK_ALIKE.search(text)
     return _is_prominent(box) and (line.confidence < _DOUBTFUL or look_alikes)
 
@@ -168,7 +178,8 @@ def _is_sparse(line: Line) -> bool:
 
 def _is_prominent(box: Box) -> bool:
     """Not a texture, nor a sign far in the background."""
-    return box.score >= 0.83 and box.height >= 20
+    least = 0.83 if box.length > 3 * box.height else 0.87
+    return box.score >= least and box.height >= 20 and box.length > 1.2 * box.height
 
 
 def _overlap(a: Box, b: Box) -> bool:

@@ -133,14 +133,16 @@ def export(network, example, name):
     )
 
 
-def fit_ink(network, pixels, inks, rate):
+def fit_ink(pixels, inks):
+    network = Ink()
+
     def loss():
         rows, start = torch.randint(len(inks), (12,)), random.randint(0, WIDTH - 2 * HEIGHT)
         part = slice(start, start + 2 * HEIGHT)
         logits = network(pixels[rows, :, part]).float()
         return functional.binary_cross_entropy_with_logits(logits, inks[rows, :, part] / 255)
 
-    return nn.Sequential(fit(network, INK_STEPS, loss, rate), nn.Sigmoid())
+    return nn.Sequential(fit(network, INK_STEPS, loss, 8e-3), nn.Sigmoid())
 
 
 def fit_script(network, inks, labels, steps, rate):
@@ -168,9 +170,8 @@ if __name__ == "__main__":
         strips(gate, stored)
     data = np.load(stored)
     pixels, inks, labels = (torch.from_numpy(data[name]) for name in ("pixels", "inks", "labels"))
-    ink = fit_ink(Ink(), pixels, inks, 8e-3)
+    export(ink := fit_ink(pixels, inks), pixels[:1], "ink")
     script = fit_script(Script(), inks, labels, STEPS_ON_TRUE_INK, 8e-3)
     found = found_ink(ink, pixels, data["greys"])
     fit_script(script, found, torch.cat([labels[:FOUND], labels[DRAWN:]]), STEPS_ON_FOUND_INK, 3e-3)
     export(nn.Sequential(script, nn.Softmax(1)), found[:1] / 255, "script")
-    export(fit_ink(ink[0], pixels, inks, 5e-3), pixels[:1], "ink")
