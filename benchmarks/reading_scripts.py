@@ -21,6 +21,7 @@ import time
 import unicodedata
 from collections import Counter
 from functools import cache
+from itertools import combinations
 from pathlib import Path
 from statistics import fmean
 
@@ -131,6 +132,12 @@ def accuracy(wanted: str, text: str) -> float:
     return max(0, 1 - Levenshtein.distance(wanted, text) / len(wanted))
 
 
+def runs(text: str) -> list[str]:
+    """Each run of lines, so that words in the photo itself are not counted as errors."""
+    lines = text.split("\n")
+    return [" ".join(lines[a:b]) for a, b in combinations(range(len(lines) + 1), 2)]
+
+
 def captions(ocr: Ocr, rows: list[dict], count: int) -> None:
     photos = [row["image"] for row in rows if row["source"] == "photos"]
     print("script      accuracy  unexamined  lost  CPU ms")
@@ -143,7 +150,7 @@ def captions(ocr: Ocr, rows: list[dict], count: int) -> None:
             picture = drawn(caption.split("/"), rng.choice(fonts), rng.choice(photos), rng)
             start = time.process_time()
             text, unexamined = read(ocr, picture)
-            right = accuracy(caption.replace("/", " "), text)
+            right = max(accuracy(caption.replace("/", " "), run) for run in runs(text))
             lost = right < 0.5 and not unexamined  # misread, and with no notice
             results.append((right, bool(unexamined), lost, time.process_time() - start))
         right, named, lost, seconds = map(fmean, zip(*results, strict=True))

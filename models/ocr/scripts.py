@@ -106,6 +106,7 @@ class Scripts:
     def _read(self, picture: Picture, line: Line, afford: Afford) -> Line | None:
         """None if it is in one of PP-OCR's scripts. With no text if it cannot be read."""
         box, plausible = line.box, _is_plausible(line)
+        suspect = _is_prominent(box) and (not plausible or _ACCENTED_OR_GREEK.search(line.text))
         middle = replace(box, length=min(box.length, _FIRST_LOOK * box.height))
         for part in dict.fromkeys([middle, box]):
             columns = max(_WINDOW, part.strip_width)
@@ -116,7 +117,7 @@ class Scripts:
             repeated = ink.take(range(max(_WINDOW, ink.shape[1])), axis=1, mode="wrap")
             chances = self._script([repeated])[0].mean(axis=1)
             foreign = 1 - chances[:2].sum()
-            if foreign < (_LIKELY if _is_prominent(box) and not plausible else _VERY_LIKELY):
+            if foreign < (_LIKELY if suspect else _VERY_LIKELY):
                 return None
         best, shown = Line(box=box, text="", confidence=0), prints(strip, ink)
         for script, language, image in _attempts(chances / foreign, shown):
@@ -128,6 +129,8 @@ class Scripts:
             confidence -= _DOUBT * (1 - chances[_SCRIPTS.index(script)] + ("+" in language) / 2)
             if confidence > best.confidence and _fits(text, script, line):
                 best = Line(box=box, text=text, confidence=confidence)
+        if suspect and chances[-1] > _LIKELY and best.confidence < _READ:
+            return best
         if plausible and foreign < _CERTAIN and best.confidence < _LEGIBLE:
             return None
         if best.confidence >= _READ:

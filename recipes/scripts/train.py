@@ -1,4 +1,4 @@
-"""Trains the two small networks in models/ocr/weights/, in about seven minutes of one core.
+"""Trains the two small networks in models/ocr/weights/, in minutes on one core.
 
 python recipes/scripts/train.py GATE_FOLDER WORK_FOLDER
 
