@@ -102,7 +102,7 @@ def _is_bent(line: Line, scale: float) -> bool:
     # The detector may also fill the inside of an arc.
     stout = box.height * scale > 56 and 1.5 < box.length / box.height < 6
     filled = stout and (len(line.text) < 3 or line.confidence < 0.7)
-    return filled or np.ptp(middle.imag) > (0.8 if sure else 0.4) * thickness
+    return filled or float(np.ptp(middle.imag)) > (0.8 if sure else 0.4) * thickness
 
 
 def _distance(a: Box, b: Box) -> float:

@@ -14,7 +14,8 @@ def ranks() -> dict[str, int]:
     return {word: rank for rank, word in enumerate(words)}
 
 
-def is_mostly_english(text: str) -> bool:
-    """Words under four letters do not count, as noise often spells them."""
-    known = (word for word in re.findall(r"[a-z]{4,}", text.lower()) if word in ranks())
+def is_mostly_english(text: str, shortest: int = 4) -> bool:
+    """Shorter words do not count, as noise often spells them."""
+    words = re.findall(r"[a-z]+", text.lower())
+    known = (word for word in words if len(word) >= shortest and word in ranks())
     return 2 * sum(map(len, known)) > len(text.replace(" ", ""))

@@ -30,7 +30,7 @@ def with_mirrors(picture: Picture, lines: list[Line], read: Read) -> list[Line]:
     }
     # Capitals that are upside down pass for mirrored ones.
     rival = max(weight([x]) for x in (largest, *read([largest.box.turned_over()]).values()))
-    english = is_mostly_english(" ".join(line.text for line in best.values()))
+    english = is_mostly_english(" ".join(line.text for line in best.values()), shortest=2)
     sure = _confidence(best[largest]) > (_READ if english else _BEYOND_DOUBT)
     if not sure or weight([best[largest]]) <= rival:
         return lines
