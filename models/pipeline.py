@@ -16,7 +16,6 @@ from memetag.models.errors import BadPost
 from memetag.models.extraction import Extraction
 from memetag.models.features import Features, Frame
 from memetag.models.job import Job, Outcome
-from memetag.models.ocr.networks import OcrNetworks
 from memetag.models.ocr.reader import Ocr
 from memetag.models.post import Content
 from memetag.models.runtime.device import Runtime, fingerprint
@@ -45,10 +44,10 @@ class Pipeline:
         self.judge = judge
         self._gate_sample_rate = gate_sample_rate
         self._pool = ThreadPoolExecutor(runtime.threads, "memetag")
-        networks = self._pool.submit(OcrNetworks.load, runtime)  # while the detectors load
+        ocr = self._pool.submit(Ocr.load, runtime)  # while the detectors load
         specs = bundle.manifest.detectors
         self.detectors = [load_detector(spec, bundle.files, runtime) for spec in specs]
-        self.ocr = Ocr(networks.result())
+        self.ocr = ocr.result()
         self.features_fingerprint = self.ocr.fingerprint
         encoders = sorted(e.fingerprint for e in self.encoders("picture", "words", "meme"))
         self.scores_fingerprint = fingerprint(

@@ -2,7 +2,6 @@ import pytest
 
 from memetag.models.encoders.clip import Clip
 from memetag.models.extraction import Extraction
-from memetag.models.ocr.networks import OcrNetworks
 from memetag.models.ocr.reader import Ocr
 from memetag.models.post import Content
 from memetag.models.runtime.device import Runtime
@@ -16,7 +15,7 @@ def runtime(cache_dir):
 
 @pytest.fixture(scope="session")
 def ocr(runtime):
-    return Ocr(OcrNetworks.load(runtime))
+    return Ocr.load(runtime)
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,6 @@ from memetag.models.bundles.bundle import Bundle
 from memetag.models.bundles.manifest import DetectorSpec, Score
 from memetag.models.detectors import Detector, Finding
 from memetag.models.encoders.encoder import PictureEncoder
-from memetag.models.ocr.networks import OcrNetworks
 from memetag.models.ocr.reader import Ocr
 
 
@@ -48,7 +47,7 @@ def readings(monkeypatch, tmp_path):
     """Stands in for OCR, which finds no words, and lists the pictures that it was given."""
     seen = []
     monkeypatch.setenv("MEMETAG_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(OcrNetworks, "load", lambda _: SimpleNamespace(fingerprint="none"))
+    monkeypatch.setattr(Ocr, "load", lambda _: Ocr(SimpleNamespace(fingerprint="none")))
     monkeypatch.setattr(Ocr, "read", lambda _, picture, *rest: seen.append(picture) or "")
     return seen
 

@@ -20,7 +20,6 @@ from memetag.models.features import Features
 from memetag.models.images.decoding import pictures
 from memetag.models.images.files import read_image
 from memetag.models.job import Job
-from memetag.models.ocr.networks import OcrNetworks
 from memetag.models.ocr.reader import Ocr
 from memetag.models.pipeline import Pipeline
 from memetag.models.post import Content
@@ -68,7 +67,7 @@ class Sampler:
 
     @classmethod
     def load(cls, runtime: Runtime, progress: Progress) -> Self:
-        store, ocr = FeatureStore(runtime.cache_dir), Ocr(OcrNetworks.load(runtime))
+        store, ocr = FeatureStore(runtime.cache_dir), Ocr.load(runtime)
         return cls(store=store, ocr=ocr, runtime=runtime, progress=progress)
 
     def encode(
