@@ -1,0 +1,192 @@
+"""Lines in scripts that PP-OCR lacks: which script each is in, and what Tesseract reads there.
+
+PP-OCR gives such a line no text, or Latin look-alikes. Only lines that show a sign of that are
+looked at, so a clear Latin line costs nothing here.
+"""
+
+import math
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from importlib.resources import files
+from itertools import product
+from typing import Self
+
+import numpy as np
+
+from memetag.models.images.decoding import Picture
+from memetag.models.ocr.ink import ink_of, prints, with_marks
+from memetag.models.ocr.lines import Box, Line
+from memetag.models.ocr.tesseract import Tesseract
+from memetag.models.runtime.device import Runtime, fingerprint
+from memetag.models.runtime.network import Array, CpuNetwork
+
+
+@dataclass(frozen=True)
+class _Script:
+    letters: str = ""  # a pattern for those that Latin lacks
+    languages: tuple[str, ...] = ()  # Tesseract's, tried in turn until one reads the line well
+
+
+_PP_OCR, _UNREADABLE = _Script(), _Script()
+_SCRIPTS = (  # in the order of the network's outputs
+    _PP_OCR,  # Latin
+    _PP_OCR,  # Chinese and Japanese
+    _Script("[\u1ea0-\u1ef9ơưƠƯ]", ("vie",)),
+    _Script("[\u0400-\u04ff]", ("rus", "ukr", "srp", "rus+eng")),
+    _Script("[\u0370-\u03ff]", ("ell", "ell+eng")),
+    _Script("[\u0620-\u06ff]", ("ara", "fas", "urd", "ara+eng")),
+    _Script("[\u05d0-\u05ea]", ("heb", "heb+eng")),
+    _Script("[\u0900-\u097f]", ("hin", "hin+eng")),
+    _Script("[\uac00-\ud7a3]", ("kor", "kor+eng")),
+    _Script("[\u0e01-\u0e4e]", ("tha", "tha+eng")),
+    _UNREADABLE,  # Tamil, Bengali, Amharic, Georgian and more
+)
+
+_WINDOW = 192  # the pixels of a strip that the network judges at a time
+_FIRST_LOOK = 5  # heights of a line's middle
+_LEAST_SCORE, _LEAST_HEIGHT = 0.78, 14  # of a box
+_DOUBTFUL, _PLAUSIBLE = 0.97, 0.85  # PP-OCR's confidence
+_POSSIBLE, _LIKELY, _VERY_LIKELY, _CERTAIN = 0.15, 0.5, 0.8, 0.95  # the chance of a script
+# Tesseract's confidence, which is that in a word's worst letter, and so lower than PP-OCR's.
+_GUESSED, _READ, _READ_WELL, _DOUBT = 0.25, 0.55, 0.88, 0.3
+_LEGIBLE = 0.7  # what the reader asks of a line
+_ACCENTED_OR_GREEK = re.compile("[\u00c0-\u03ff]")
+_NO_LOOK_ALIKE = re.compile("[DGJLQRSUVdfgjlqs]")  # of a Greek or Cyrillic letter
+_SECONDS_TO_LOOK, _SECONDS_TO_READ = 6e-6, 4e-5  # for each column of a strip
+_LONGEST = 4000  # columns
+
+Afford = Callable[[float], bool]  # spends these seconds, if the budget has them
+
+
+class Scripts:
+    def __init__(self, runtime: Runtime) -> None:
+        weights = [
+            (files(__package__) / f"weights/{x}.onnx").read_bytes() for x in ("ink", "script")
+        ]
+        self._ink, self._script = map(CpuNetwork, weights)
+        languages = {x for script in _SCRIPTS for mix in script.languages for x in mix.split("+")}
+        self._tesseract = Tesseract(runtime, languages)
+        self.fingerprint = fingerprint(self._tesseract.fingerprint, *weights)
+
+    @classmethod
+    @lru_cache(maxsize=1)
+    def load(cls, runtime: Runtime) -> Self:
+        return cls(runtime)
+
+    def read(
+        self,
+        picture: Picture,
+        lines: list[Line],
+        afford: Afford,
+        as_latin: Callable[[list[Line]], list[Line]],
+    ) -> tuple[list[Line], bool]:
+        """The lines as they read best, and whether one that is plain to see stays unread.
+
+        `as_latin` gets those that were not read here: they may be turned, mirrored or curved.
+        """
+        found = {x: self._read(picture, x, afford) for x in lines if _may_be_foreign(x)}
+        foreign = {old: new for old, new in found.items() if new}
+        read = {old: new for old, new in foreign.items() if new.confidence >= _READ}
+        rest = as_latin([line for line in lines if line not in read])
+        unread = False
+        for old, guess in foreign.items():
+            if old in read:
+                continue
+            there = [line for line in rest if _overlap(line.box, old.box)]
+            if any(x not in lines and x.confidence > 0.95 and len(x.text) > 2 for x in there):
+                continue
+            unread = True
+            if guess.confidence >= _GUESSED:
+                rest = [x for x in rest if x not in there or (x in lines and x != old)]
+                rest.append(replace(guess, confidence=_LEGIBLE))
+        return [*read.values(), *rest], unread
+
+    def _read(self, picture: Picture, line: Line, afford: Afford) -> Line | None:
+        """None if it is in one of PP-OCR's scripts. With no text if it cannot be read."""
+        box, plausible = line.box, _is_plausible(line)
+        suspect = _is_prominent(box) and (not plausible or _ACCENTED_OR_GREEK.search(line.text))
+        middle = replace(box, length=min(box.length, _FIRST_LOOK * box.height))
+        for part in dict.fromkeys([middle, box]):
+            columns = max(_WINDOW, part.strip_width)
+            if not afford(part.cutting_seconds + _SECONDS_TO_LOOK * columns):
+                return None
+            strip = with_marks(part).strip(picture)
+            ink = ink_of(self._ink, strip)
+            repeated = ink.take(range(max(_WINDOW, ink.shape[1])), axis=1, mode="wrap")
+            chances = self._script([repeated])[0].mean(axis=1)
+            foreign = 1 - chances[:2].sum()
+            if foreign < (_LIKELY if suspect else _VERY_LIKELY):
+                return None
+        best, shown = Line(box=box, text="", confidence=0), prints(strip, ink)
+        for script, language, image in _attempts(chances / foreign, shown):
+            cost = _SECONDS_TO_READ * image.shape[1] * len(language.split("+"))
+            if best.confidence >= _READ_WELL or not afford(cost):
+                break
+            text, confidence = self._tesseract.read(image, language)
+            # An unlikely script has to read better, and so has a mix with English, which fits more.
+            confidence -= _DOUBT * (1 - chances[_SCRIPTS.index(script)] + ("+" in language) / 2)
+            if confidence > best.confidence and _fits(text, script, line):
+                best = Line(box=box, text=text, confidence=confidence)
+        if suspect and chances[-1] > _LIKELY and best.confidence < _READ:
+            return best
+        if plausible and foreign < _CERTAIN and best.confidence < _LEGIBLE:
+            return None
+        if best.confidence >= _READ:
+            return replace(best, confidence=max(best.confidence, _LEGIBLE))
+        return best if foreign > _VERY_LIKELY and _is_prominent(box) else None
+
+
+def _attempts(chances: Array, shown: list[Array]) -> Iterator[tuple[_Script, str, Array]]:
+    """The two likeliest scripts in their commonest language, and then the likelier's others."""
+    ranked = [i for i in np.argsort(-chances, kind="stable") if _SCRIPTS[i] is not _PP_OCR]
+    scripts = [_SCRIPTS[i] for i in ranked[:2] if chances[i] >= _POSSIBLE]
+    if not scripts or shown[0].shape[1] > _LONGEST:
+        return
+    for script, image in product(scripts, shown):
+        yield from ((script, language, image) for language in script.languages[:1])
+    yield from ((scripts[0], language, shown[0]) for language in scripts[0].languages[1:])
+
+
+def _fits(text: str, script: _Script, first: Line) -> bool:
+    """Whether it is in the script, and has lost no letter of a sure first reading."""
+    enough = len(re.findall(script.letters, text)) >= (1 if "vie" in script.languages else 2)
+    before, after = (sum(map(str.isalnum, x)) for x in (first.text, text))
+    return enough and (first.confidence < _DOUBTFUL or after >= before)
+
+
+def _is_plausible(line: Line) -> bool:
+    """Whether PP-OCR's reading could be right."""
+    return line.confidence > _PLAUSIBLE and not _is_sparse(line)
+
+
+def _may_be_foreign(line: Line) -> bool:
+    box, text = line.box, line.text
+    long = box.score >= _LEAST_SCORE and box.length >= 5 * box.height
+    if box.height < _LEAST_HEIGHT or not (long or _is_prominent(box)):
+        return False
+    if not _is_plausible(line) or _ACCENTED_OR_GREEK.search(text):
+        return True
+    if len(text) < 4:
+        return False
+    look_alikes = sum(map(str.isalpha, text)) > 3 and not _NO_LOOK_ALIKE.search(text)
+    return _is_prominent(box) and (line.confidence < _DOUBTFUL or look_alikes)
+
+
+def _is_sparse(line: Line) -> bool:
+    """PP-OCR leaves out the letters that it lacks, and is then sure of the rest."""
+    return len(line.text) < 0.8 * line.box.length / line.box.height
+
+
+def _is_prominent(box: Box) -> bool:
+    """Not a texture, nor a sign far in the background."""
+    least = 0.83 if box.length > 3 * box.height else 0.87
+    return box.score >= least and box.height >= 20 and box.length > 1.2 * box.height
+
+
+def _overlap(a: Box, b: Box) -> bool:
+    return all(
+        math.fabs(p - q) < max(r, s)
+        for p, q, r, s in zip((a.x, a.y), (b.x, b.y), a.reach, b.reach, strict=True)
+    )
