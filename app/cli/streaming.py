@@ -25,7 +25,6 @@ from memetag.stream.kafka.clients import run
 from memetag.stream.settings import KafkaSettings, TopicSettings, WorkerSettings
 from memetag.stream.tools import client, dead_letters
 from memetag.stream.wire.parser import JsonPost
-from memetag.stream.worker import run_worker
 
 FormatFlag = Annotated[Format, typer.Option(help="How to print the verdicts.")]
 Base64Flag = Annotated[bool, typer.Option("--base64", help="Post JSON, and not raw bytes.")]
@@ -106,6 +105,8 @@ def dev(
 @with_settings
 def worker(settings: WorkerSettings) -> None:
     """Judge the posts in Kafka. Serves /metrics, /healthz and /readyz."""
+    from memetag.stream.worker import run_worker  # with Faust, which is slow to import
+
     run_worker(settings, canary=draw_meme("WHEN THE TESTS PASS", "ON THE FIRST TRY"))
 
 

@@ -18,8 +18,8 @@ from faust.types import TP, Message
 
 from memetag.stream import metrics
 from memetag.stream.kafka.clients import new_consumer, new_member, to_record
+from memetag.stream.kafka.faust_hooks import FaustApp, FaustConsumer
 from memetag.stream.kafka.group import Fetched, GroupConsumer
-from memetag.stream.kafka.hooks import FaustApp, FaustConsumer
 from memetag.stream.kafka.ledger import PATIENCE_SECONDS, FetchPlan, Ledger, Shares, Ticket
 from memetag.stream.kafka.topics import has_commits, partitions_of
 from memetag.stream.settings import WorkerSettings

@@ -16,11 +16,19 @@ def memetag(*arguments, **variables):
     return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
 
 
-def test_help_imports_nothing_heavy():
-    result = memetag("scan", "--help", PYTHONPROFILEIMPORTTIME="1")
+@pytest.mark.parametrize(
+    ("command", "heavy"),
+    [
+        ("scan", {"torch", "numpy", "faust", "aiokafka", "redis", "PIL"}),
+        ("worker", {"torch", "faust"}),
+        ("doctor", {"torch", "faust"}),
+    ],
+)
+def test_help_imports_nothing_heavy(command, heavy):
+    result = memetag(command, "--help", PYTHONPROFILEIMPORTTIME="1")
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported
-    assert not imported & {"torch", "numpy", "faust", "aiokafka", "redis", "PIL"}
+    assert not imported & heavy
     assert "MEMETAG_MODEL" in result.stdout
 
 

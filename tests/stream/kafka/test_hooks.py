@@ -15,13 +15,15 @@ from aiokafka.consumer.subscription_state import Assignment, SubscriptionState
 from aiokafka.record.default_records import _DefaultRecordBatchPy
 from faust.transport.drivers import aiokafka as driver
 
-from memetag.stream.kafka import consumer, group, hooks
+from memetag.stream.kafka import consumer, faust_hooks, group, hooks
 
 OVERRIDES = {
-    hooks.FaustApp: "logger BootStrategy _create_directories _wait_for_table_recovery_completed",
-    hooks.FaustApp.BootStrategy: "enable_kafka_producer",
-    hooks.FaustConsumer: "logger _new_consumer_thread verify_all_partitions_active",
-    hooks._Thread: "logger Worker _create_worker_consumer on_start",
+    faust_hooks.FaustApp: (
+        "logger BootStrategy _create_directories _wait_for_table_recovery_completed"
+    ),
+    faust_hooks.FaustApp.BootStrategy: "enable_kafka_producer",
+    faust_hooks.FaustConsumer: "logger _new_consumer_thread verify_all_partitions_active",
+    faust_hooks._Thread: "logger Worker _create_worker_consumer on_start",
     consumer.Consumer: "subscribe commit on_partitions_revoked on_partitions_assigned",
     group.GroupConsumer: "getmany commit",
 }
@@ -73,5 +75,6 @@ def test_each_private_name_is_still_in_its_library(owner, name):
 def test_every_private_name_is_in_hooks_and_is_checked_here():
     home = Path(hooks.__file__)
     found = {file: foreign_private_names(file) for file in home.parents[1].rglob("*.py")}
-    assert found.pop(home) == {name for _, name in each(USED) if name.startswith("_")}
+    in_hooks = found.pop(home) | found.pop(Path(faust_hooks.__file__))
+    assert in_hooks == {name for _, name in each(USED) if name.startswith("_")}
     assert {file.name: names for file, names in found.items() if names} == {}
