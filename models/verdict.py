@@ -8,7 +8,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
 from memetag.models.assessment import Assessment, GateResult, Probability
-from memetag.models.bank.entry import Match
+from memetag.models.bank.entry import Match, caption_hash
 from memetag.models.bundles.bundle import Bundle
 from memetag.models.errors import BadPost
 from memetag.models.policy import Decision, Policy
@@ -57,7 +57,10 @@ class Verdict(BaseModel):
     labels: dict[str, str]
     tags: list[str]
     text: str | None = Field(description="The words in the picture; empty if it has none.")
-    overlay_text: str | None = Field(description="The post's own, which replaced OCR.")
+    overlay_text: str | None = Field(default=None, description="The post's own, in place of OCR.")
+    overlay_sha256: str | None = Field(
+        default=None, description="Stands for overlay_text in a verdict without the words."
+    )
     unexamined: list[str] = Field(description="What was left out of the judgement.")
     match: Match | None = Field(description="The bank's entry that covers it.")
     error: Error | None
@@ -100,7 +103,7 @@ class Judge(BaseModel):
         decision, reasons = self._decide(result, match)
         if holds(decision == "block" and reasons != [BANK_REASONS["block"]]):
             decision, reasons = "review", [*reasons, BLOCK_HELD]
-        sha256 = content.sha256 if content else None
+        sha256, overlay = (content.sha256, content.overlay_text) if content else (None, None)
         found, error = Assessment() if isinstance(result, BadPost) else result, None
         if isinstance(result, BadPost) and decision == "error":
             error = Error(code=result.code, message=result.message)
@@ -121,7 +124,8 @@ class Judge(BaseModel):
             labels=found.labels,
             tags=list(found.tags) if self.with_text else [],  # tags often repeat the words
             text=found.text if self.with_text and found is result else None,
-            overlay_text=content.overlay_text if content and self.with_text else None,
+            overlay_text=overlay if self.with_text else None,
+            overlay_sha256=caption_hash(overlay) if overlay and not self.with_text else None,
             # A moderator who cleared the image saw all of it.
             unexamined=[] if ruling == "allow" else list(found.unexamined),
             match=match,

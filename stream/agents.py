@@ -103,9 +103,7 @@ class Posts:
 
             # If the bank blocks these bytes alone, give it the hash and words that find copies.
             elif self.replica.completions(content.sha256, assessed.result):
-                bare = Content(image=content.image)
-                seen = await self.assessor.assess(bare) if content.overlay_text else assessed
-                await self.replica.complete(content.sha256, seen.result)
+                await self._complete_bank(content, assessed)
 
         # Match the bank, apply the policy, publish, and let the offset be committed.
         verdict = self._verdict(post, content, assessed)
@@ -184,6 +182,13 @@ class Posts:
         heavy = await self._heavy_slots.acquire(len(content.image))
         slot.close()
         slot.push(heavy)
+
+    async def _complete_bank(self, content: Content, assessed: Assessed) -> None:
+        overlaid = bool(content.overlay_text)
+        await self.replica.complete(content.sha256, assessed.result, overlaid=overlaid)
+        if overlaid and (block := self.replica.incomplete(content.sha256)) and block.text is None:
+            bare = await self.assessor.assess(Content(image=content.image))
+            await self.replica.complete(content.sha256, bare.result)
 
     def _verdict(self, post: ParsedPost, content: Content, assessed: Assessed) -> Verdict:
         judge, result, holds = assessed.bundle.judge, assessed.result, self._guard.holds

@@ -129,7 +129,7 @@ def list_entries(
         if jsonl:
             print(json.dumps({"entry": entry.key, **entry.model_dump(mode="json")}))
             continue
-        copies = "no" if not entry.pdq else "yes" if entry.words else "near"
+        copies = "no" if not entry.pdq else "yes" if entry.words or entry.overlay_sha256 else "near"
         decided = entry.decided_at.strftime("%Y-%m-%dT%H:%M:%SZ")
         row = _ROW.format(entry.key, entry.decision, copies, decided, entry.moderator or "-")
         print(printable(row))

@@ -17,6 +17,7 @@ from memetag.models.bank.entry import (
     MatchDecision,
     MatchKind,
     Ruling,
+    caption_hash,
     entry_key,
     image_of,
     rank,
@@ -83,6 +84,11 @@ class Bank:
         """The image's entries that name an `overlay_text`, or only the blocks that lack a hash."""
         keys = self._captions.get(_packed(sha256), set())
         return [self._entry(key) for key in sorted(keys & self._unhashed if unhashed else keys)]
+
+    def caption(self, sha256: str, words: str) -> Entry | None:
+        """The entry on the image with these words."""
+        known = words and _packed(sha256) in self._captions
+        return self.get(entry_key(sha256, words)) if known else None
 
     def put(self, entry: Entry) -> None:
         """In place of any entry with the same key, even a later one."""
@@ -162,7 +168,12 @@ class Bank:
         found = []
         for key, distance in self._near(pdq).items():
             row = self._row(key)
-            finding = self._compare(row.text, text)
+            blocked = row.text
+            if blocked is None and _has_caption(key):  # only the hash of its words is known
+                if key[_HASH_BYTES:].hex() != caption_hash(text):
+                    continue
+                blocked = text
+            finding = self._compare(blocked, text)
             another_caption = certain and _has_caption(key) and finding != ("copy", "block")
             if finding and not another_caption:
                 found.append((finding[1] == "block", row.microseconds, key, distance, finding))
@@ -195,7 +206,7 @@ class Bank:
 
     def _entry(self, key: bytes) -> Entry:
         row, name = self._row(key), _unpacked(key)
-        caption = row.text if _has_caption(key) else None
+        caption = key[_HASH_BYTES:].hex() if _has_caption(key) else None
         return Entry(
             version=2 if caption else 1,
             sha256=None if name.startswith(PDQ_KEY) else image_of(name),
@@ -205,7 +216,8 @@ class Bank:
             labels=row.labels,
             pdq=None if row.slot is None else self._index.hash(row.slot),
             text=None if caption else row.text,
-            overlay_text=caption,
+            overlay_text=row.text if caption else None,
+            overlay_sha256=None if row.text else caption,
         )
 
 

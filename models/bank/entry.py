@@ -47,6 +47,11 @@ def entry_key(sha256: str, overlay_text: str | None) -> str:
     return content_key(sha256, " ".join(overlay_text.split()) if overlay_text else None)
 
 
+def caption_hash(overlay_text: str) -> str:
+    """What names these words in an entry's key, without quoting them."""
+    return entry_key("", overlay_text).removeprefix("-")
+
+
 def image_of(key: str) -> str:
     """The key without its caption."""
     return key.partition("-")[0]
@@ -55,8 +60,8 @@ def image_of(key: str) -> str:
 class Entry(BaseModel, frozen=True):
     """It outlives releases in a compacted topic: add optional fields, and change none.
 
-    An entry with `overlay_text` is version 2, so that a worker which knows only version 1 skips it
-    and does not take it for a decision on the bare picture.
+    An entry on a caption is version 2, so that a worker which knows only version 1 skips it and
+    does not take it for a decision on the bare picture.
     """
 
     version: Literal[1, 2] = 1
@@ -68,19 +73,22 @@ class Entry(BaseModel, frozen=True):
     pdq: Hex256 | None = None  # only of a block, and only if its quality is enough to match
     text: str | None = Field(default=None, repr=False)  # None is unknown, and "" is no words
     overlay_text: str | None = Field(default=None, repr=False)  # in place of `text`
+    overlay_sha256: Hex256 | None = None  # in place of `overlay_text`, until that is known
 
     @model_validator(mode="after")
     def _names_an_image(self) -> Self:
         if not self.sha256 and not (self.pdq and self.decision == "block"):
             raise ValueError("an entry needs a sha256 or, for a block, a pdq")
-        captioned = bool(self.overlay_text)
-        if (self.version == 2) != captioned or (captioned and not self.sha256):
-            raise ValueError("version 2 is for an entry with a sha256 and an overlay_text")
+        captions = bool(self.overlay_text) + bool(self.overlay_sha256)
+        if captions != self.version - 1 or (captions and not self.sha256):
+            raise ValueError("version 2 is for a sha256 with an overlay_text or else its hash")
         return self
 
     @property
     def key(self) -> str:
         """The entry's name, and its key in the topic."""
+        if self.overlay_sha256:
+            return f"{self.sha256}-{self.overlay_sha256}"
         return entry_key(self.sha256, self.overlay_text) if self.sha256 else f"{PDQ_KEY}{self.pdq}"
 
     @property
@@ -90,8 +98,15 @@ class Entry(BaseModel, frozen=True):
     def completed(self, pdq: Pdq | None, text: str | None) -> Self:
         """A block with what it lacks of the hash and the words that were found in its image."""
         found = pdq.hash if pdq and pdq.quality >= MIN_QUALITY else None
-        known = {"pdq": self.pdq or found, "text": text if self.words is None else self.text}
+        lacks_text = self.version == 1 and self.text is None
+        known = {"pdq": self.pdq or found, "text": text if lacks_text else self.text}
         return self.model_copy(update=known)
+
+    def with_caption(self, words: str | None) -> Self:
+        """With `words` as its `overlay_text`, if it has only their hash."""
+        if not (words and self.overlay_sha256 == caption_hash(words)):
+            return self
+        return self.model_copy(update={"overlay_text": words, "overlay_sha256": None})
 
     def to_bytes(self) -> bytes:
         return self.model_dump_json(exclude_none=True).encode()
@@ -142,6 +157,6 @@ def rank(decision: Entry | Removal | Match) -> Rank:
     known, content = 0, b""
     if isinstance(decision, Entry):
         # One decision is written again when its picture has been seen.
-        known = (decision.pdq is not None) + (decision.text is not None)
+        known = (decision.pdq is not None) + (decision.words is not None)
         content = decision.to_bytes()
     return decision.decided_at, decision.decision == "block", known, content

@@ -57,6 +57,9 @@ class Feedback(BaseModel):
         repr=False,
         description="The post's own, if it had one. The decision then covers no other caption.",
     )
+    overlay_sha256: Annotated[Hex256 | None, _AnyCase] = Field(
+        default=None, description="From the verdict. It stands for an absent overlay_text."
+    )
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
@@ -121,8 +124,9 @@ class Feedback(BaseModel):
     def entry(self, received: datetime) -> Entry:
         quality = self.pdq_quality
         matchable = self.decision == "block" and (quality is None or quality >= MIN_QUALITY)
+        captioned = self.overlay_text or self.overlay_sha256
         return Entry(
-            version=2 if self.overlay_text else 1,
+            version=2 if captioned else 1,
             sha256=self.key,
             decision=self.decision,
             # A clock that runs ahead must not make a decision that nobody can overrule.
@@ -130,6 +134,7 @@ class Feedback(BaseModel):
             moderator=self.moderator,
             labels=self.labels,
             pdq=self.pdq if matchable else None,
-            text=None if self.overlay_text else self.text,
+            text=None if captioned else self.text,
             overlay_text=self.overlay_text,
+            overlay_sha256=None if self.overlay_text else self.overlay_sha256,
         )

@@ -66,6 +66,8 @@ class FeedbackReader:
             metrics.FEEDBACK.labels("refused").inc()
             log.warning("Refused feedback: %s", problem, extra=record.for_log())
             return
+        if entry.overlay_sha256 and (seen := await self._assessor.recall(entry.key)):
+            entry = entry.with_caption(seen.text)
         applied = await self._replica.write(inherit(entry, self._replica.standing(entry.key)))
         if self._replica.incomplete(entry.key):
             await self._complete(entry.key, feedback, record.source)
@@ -83,11 +85,10 @@ class FeedbackReader:
 
     async def _commit(self, consumer: GroupConsumer) -> None:
         """Never past an image that waits, so that the next worker looks at it if this one ends."""
-        positions = {p: await consumer.position(p) for p in consumer.assignment()}
-        ours = consumer.assignment() & positions.keys()
-        lags = ((consumer.highwater(p) or 0) - positions[p] for p in ours)
+        positions = consumer.consumed()  # `position` counts records that a rebalance has dropped
+        lags = ((consumer.highwater(p) or 0) - at for p, at in positions.items())
         metrics.FEEDBACK_LAG.set(sum(max(0, lag) for lag in lags))
-        offsets = {p: min([positions[p], *self._queued[p]]) for p in ours}
+        offsets = {p: min([at, *self._queued[p]]) for p, at in positions.items()}
         if offsets and offsets != self._committed:
             await consumer.commit(offsets)
             self._committed = offsets
@@ -104,10 +105,19 @@ class FeedbackReader:
             await self._images.put((key, source))
 
     async def _look_at(self, key: str, record: Record | None) -> None:
-        if not record or not (image := Feedback.parse(record.value or b"").image):
+        if not record or not (image := _image_in(record, image_of(key))):
             log.warning("The block of %s covers no copies: Kafka has deleted its record", key)
             return
         seen = (await self._assessor.assess(Content(image=image))).result
         if isinstance(seen, BadPost):
             log.warning("The block of %s covers no copies: %s", key, seen)
         await self._replica.complete(image_of(key), seen)
+
+
+def _image_in(record: Record, sha256: str) -> bytes | None:
+    """In a topic that was deleted and made again, any other record may have taken its offset."""
+    try:
+        feedback = Feedback.parse(record.value or b"")
+    except BadPost:
+        return None
+    return feedback.image if feedback.key == sha256 else None

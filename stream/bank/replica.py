@@ -124,24 +124,27 @@ class Replica(Decisions):
         return applied
 
     def incomplete(self, key: str) -> Entry | None:
-        """The block under `key`, if it lacks the hash or the words by which a copy is known."""
+        """The block under `key`, if it lacks a hash or words that its image can give."""
         entry = self.bank.get(key)
-        if entry and entry.decision == "block" and (entry.pdq is None or entry.words is None):
-            return entry
-        return None
+        if not entry or entry.decision != "block":
+            return None
+        return entry if entry.pdq is None or (entry.version == 1 and entry.text is None) else None
 
     def completions(self, sha256: str, seen: _Seen, *, overlaid: bool = False) -> list[Entry]:
-        """Those of the image's blocks to which `seen` adds anything, with that added."""
+        """Those of the image's entries to which `seen` adds anything, with that added."""
         if isinstance(seen, BadPost):
             return []
         blocks = [bare] if (bare := self.incomplete(sha256)) else []
         if seen.pdq and seen.pdq.quality >= MIN_QUALITY:
             blocks += self.bank.captions(sha256, unhashed=True)
         text = None if overlaid else seen.text
-        return [new for old in blocks if (new := old.completed(seen.pdq, text)) != old]
+        found = {old.key: new for old in blocks if (new := old.completed(seen.pdq, text)) != old}
+        if (caption := self.bank.caption(sha256, seen.text)) and caption.overlay_sha256:
+            found[caption.key] = found.get(caption.key, caption).with_caption(seen.text)
+        return list(found.values())
 
     async def complete(self, sha256: str, seen: _Seen, *, overlaid: bool = False) -> None:
-        """With `overlaid`, the words in `seen` are a post's own, and only its hash is taken."""
+        """With `overlaid`, the words in `seen` are a post's own, and not the bare picture's."""
         for entry in self.completions(sha256, seen, overlaid=overlaid):
             await self.write(entry)
 
@@ -170,8 +173,11 @@ def subject(key: str) -> str:
 
 
 def inherit(entry: Entry, standing: Change | None) -> Entry:
-    """A block that is repeated by sha256 alone keeps what was known of the picture."""
-    if not isinstance(standing, Entry) or not entry.decision == standing.decision == "block":
+    """A caption keeps its words, and a block that is repeated what was known of the picture."""
+    if not isinstance(standing, Entry):
+        return entry
+    entry = entry.with_caption(standing.overlay_text)
+    if not entry.decision == standing.decision == "block":
         return entry
     text = standing.text if entry.text is None else entry.text
     return entry.model_copy(update={"pdq": entry.pdq or standing.pdq, "text": text})

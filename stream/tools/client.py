@@ -20,8 +20,6 @@ from memetag.stream.kafka.topics import partitions_of, read_topic
 from memetag.stream.settings import MAX_MESSAGE_BYTES, KafkaSettings
 from memetag.stream.wire.parser import is_json
 
-_ADDED_FIELDS = {"overlay_text": None}  # a topic still holds verdicts of 0.2.0, which lack these
-
 log = logging.getLogger(__name__)
 
 
@@ -66,6 +64,6 @@ async def verdicts(
     async with aclosing(read_topic(settings, topic, from_start=from_start, follow=follow)) as read:
         async for record in read:
             try:
-                yield Verdict.model_validate(_ADDED_FIELDS | json.loads(record.value or b""))
-            except (ValueError, TypeError, RecursionError):
+                yield Verdict.model_validate_json(record.value or b"")
+            except ValueError:
                 log.warning("%s is not a verdict", record.source)

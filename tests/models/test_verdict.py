@@ -9,7 +9,7 @@ from memetag.models.errors import BadPost
 from memetag.models.policy import Policy
 from memetag.models.post import Content, Envelope, Source
 from memetag.models.settings import PolicySettings
-from memetag.models.verdict import Judge
+from memetag.models.verdict import Judge, Verdict
 
 POLICY = Policy(review={"harmful": 0.5, "hate_speech": 0.5}, block={"hate_speech": 0.9})
 JUDGE = Judge(model="test", policy=POLICY)
@@ -80,6 +80,12 @@ def test_with_text_off_no_field_has_the_words():
         judge = Judge(model="test", policy=POLICY, with_text=with_text)
         verdict = judge.verdict(Envelope(id="a"), CONTENT, found)
         assert ("secret" in verdict.model_dump_json(), verdict.decision) == (with_text, "allow")
+
+
+def test_verdicts_that_0_2_0_wrote_still_parse(stored):
+    old = (stored.parent / "stream" / "tools" / "verdict-0.2.0.json").read_bytes()
+    verdict = Verdict.model_validate_json(old)
+    assert verdict.model_dump(mode="json").items() >= json.loads(old).items()
 
 
 def test_what_was_not_computed_is_null():

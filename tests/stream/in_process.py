@@ -74,7 +74,7 @@ class Worker:
         replica = Replica(settings, outbox)
         assessor = Assessor(cache, inference, Shadow(inference, tasks))
         self.posts = Posts(settings, tasks, links, assessor, replica, outbox)
-        self._feedback = FeedbackReader(replica, assessor, outbox)
+        self.feedback = FeedbackReader(replica, assessor, outbox)
 
     def record(self, value, topic="memetag.posts", headers=()):
         source = Source(topic=topic, partition=0, offset=next(self._offsets))
@@ -98,7 +98,7 @@ class Worker:
         return [verdicts[record.source.offset] for record in records]
 
     async def decide(self, **fields):
-        await self._feedback.apply(self.record(json.dumps(fields).encode(), "memetag.feedback"))
+        await self.feedback.apply(self.record(json.dumps(fields).encode(), "memetag.feedback"))
 
     async def shadow(self, folder):
         loaded = await self.inference.load(self.settings.model_copy(update={"model": folder}))

@@ -186,6 +186,23 @@ async def test_a_verdict_sent_back_decides_on_the_picture_with_its_overlay_text(
         assert [bool(verdict["match"]) for verdict in after] == [True, False, False, False]
 
 
+@pytest.mark.parametrize("decision", ["block", "allow"])
+@pytest.mark.parametrize("words", ["harm in our town", "harm in\nour town"])
+@in_a_loop
+async def test_a_verdict_without_its_words_decides_on_its_caption_alone(words, decision):
+    posts = [json_post(b"|town", overlay_text=x) for x in (words, "harm", "lunch at noon", None)]
+    async with running(verdict_text=False, block_near_matches=True) as worker:
+        before = await worker.judge(*posts)
+        await worker.decide(**before[0] | {"decision": decision})
+        after = await worker.judge(*posts)
+        assert decisions(after) == [decision, *decisions(before[1:])]
+        assert [bool(verdict["match"]) for verdict in after] == [True, False, False, False]
+        assert "our town" not in json.dumps(before + after)
+        # Redis gives the bank the words at once. With other spacing, the next post does.
+        stored = [json.loads(record.value).get("overlay_text") for record in worker.written("bank")]
+        assert stored == ([None, words] if "\n" in words else [words])
+
+
 @in_a_loop
 async def test_bad_feedback_is_dead_lettered():
     async with running() as worker:

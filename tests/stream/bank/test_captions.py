@@ -11,7 +11,7 @@ from memetag.models.assessment import Assessment, Pdq
 from memetag.models.bank.entry import Removal
 from memetag.models.bank.feedback import Feedback
 from memetag.models.post import Source
-from memetag.stream.bank.replica import Decisions
+from memetag.stream.bank.replica import Decisions, inherit
 from memetag.stream.wire.records import Record
 
 IMAGE, COPY, PDQ = "a" * 64, "c" * 64, "5c" * 32
@@ -80,6 +80,20 @@ def test_a_block_of_the_bare_picture_covers_every_caption_but_one_allowed_later(
     )
     assert [ruling(decisions, words) for words in (None, SIMILAR, WORDS)] == ["block"] * 3
     assert ruling(decisions, OTHER_WORDS) == "allow"
+
+
+def test_a_block_by_a_captions_hash_covers_only_those_words_and_gives_way_to_them():
+    whole, digits = decided(1, "block", WORDS), hashlib.sha256(WORDS.encode()).hexdigest()
+    entry = Feedback(sha256=IMAGE, decision="block", overlay_sha256=digits, pdq=PDQ).entry(at(1))
+    decisions = read(entry)
+    assert list(decisions.bank) == [entry]
+    for image in (IMAGE, COPY):
+        assert ruling(decisions, WORDS, image=image) == "block"
+        assert ruling(decisions, ocr=WORDS, image=image) == "block"
+        assert not any(ruling(decisions, ocr=x, image=image) for x in (OTHER_WORDS, SIMILAR, ""))
+    assert list(read(whole, entry).bank) == list(read(entry, whole).bank) == [whole]
+    assert inherit(entry, whole) == whole
+    assert entry.completed(None, OTHER_WORDS).with_caption(OTHER_WORDS) == entry
 
 
 def test_an_allow_of_the_bare_picture_frees_no_caption():
