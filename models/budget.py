@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from memetag.models.errors import BadPost
 
-READING_SECONDS = 8.0  # from a post's bytes to its words and the vectors of its pictures
+READING_SECONDS = 9.0  # from a post's bytes to its words and the vectors of its pictures
 TEXT_SECONDS = 3.0  # for each text encoder
 DETECTOR_SECONDS = 1.5  # for each detector
 # A post that needs more than either of these is heavy.

@@ -91,6 +91,12 @@ def test_a_verdict_from_before_evidence_and_language_parses():
     assert (parsed.decision, parsed.evidence, parsed.language) == ("review", [], None)
 
 
+def test_verdicts_that_0_2_0_wrote_still_parse(stored):
+    old = (stored.parent / "stream" / "tools" / "verdict-0.2.0.json").read_bytes()
+    verdict = Verdict.model_validate_json(old)
+    assert verdict.model_dump(mode="json").items() >= json.loads(old).items()
+
+
 def test_what_was_not_computed_is_null():
     envelope = Envelope(id="a", posted_at=datetime(2027, 1, 2, 8, 0, 0, 120500, UTC))
     verdict = json.loads(JUDGE.verdict(envelope, None, BadPost("x", "Why.")).model_dump_json())

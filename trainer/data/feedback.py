@@ -131,6 +131,9 @@ def _latest(files: Sequence[Path]) -> tuple[dict[str, Example], _Inline]:
             except BadPost as error:
                 bad.append(f"{where}: {error.message.rstrip('.')}")
                 continue
+            if record.overlay_sha256 and not record.overlay_text:
+                bad.append(f"{where}: it has the hash of its overlay_text, and not the words")
+                continue
             good += 1
             if record.image and record.key not in inline:
                 inline[record.key] = spool.keep(record.image)
