@@ -87,7 +87,8 @@ def in_order_shown(texts: Sequence[str]) -> str:
     footer: list[str] = []
     while frames and all(blocks and blocks[-1] == frames[0][-1] for blocks in frames):
         footer.insert(0, frames[0][-1])
-        frames = [blocks[:-1] for blocks in frames]
+        for blocks in frames:
+            blocks.pop()
     shown, latest = "", ""
     earlier: set[str] = set()
     recent: list[list[str]] = []  # two frames, as a transparent one is seen on white and on black

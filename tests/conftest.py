@@ -54,12 +54,11 @@ def stored_pipeline(stored, cache_dir):
 @pytest.fixture
 def readings(monkeypatch, tmp_path):
     """Stands in for OCR, which finds no words, and lists the pictures that it was given."""
-    from memetag.models.ocr.networks import OcrNetworks
     from memetag.models.ocr.reader import Ocr
 
     seen = []
     monkeypatch.setenv("MEMETAG_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(OcrNetworks, "load", lambda _: SimpleNamespace(fingerprint="none"))
+    monkeypatch.setattr(Ocr, "load", lambda _: Ocr(SimpleNamespace(fingerprint="none")))
     monkeypatch.setattr(Ocr, "read", lambda _, picture, *rest: seen.append(picture) or "")
     return seen
 

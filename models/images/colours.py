@@ -15,18 +15,40 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageCms
 
+from memetag.models.budget import Budget
+
 Recolouring = Callable[[Image.Image], Image.Image]  # of a frame or a band of it, to RGB or RGBA
 
 _MODES = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}
 _SRGB_POINTS = (0.3127, 0.329, 0.64, 0.33, 0.3, 0.6, 0.15, 0.06)  # x, y of white, red, green, blue
 _SRGB_GAMMA = 0.45455
 _LARGEST_REMEMBERED = 2**16
+_SECONDS_FOR_A_CHANGE = 0.1  # of profile, from one frame to the next
 # A usual profile moves no grey further than this, and scales no contrast outside these factors.
 _USUAL_SHIFT, _USUAL_GAINS = 24, (0.5, 3)
 _STEP, _NEAR_BLACK = 8, 24
 _LATTICE_STEPS = (2, 3, 4)
 _DIM = 192
 _LEVELS = Image.frombytes("L", (256, 1), bytes(range(256)))
+
+
+class FrameColours:
+    """The recolourings of one image. They are slow to build, and most frames share them."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget = budget
+        self._stated: list[object] = []
+        self._found: list[Recolouring] = []
+
+    def of(self, frame: Image.Image) -> list[Recolouring]:
+        colours = [frame.info.get(name) for name in ("icc_profile", "gamma", "chromaticity")]
+        if not any(colours):
+            return []
+        if (stated := [frame.mode == "CMYK", *colours]) != self._stated:
+            if self._stated and not self._budget.afford(_SECONDS_FOR_A_CHANGE, "frames"):
+                return []
+            self._stated, self._found = stated, recolourings(frame)
+        return self._found
 
 
 def recolourings(frame: Image.Image) -> list[Recolouring]:

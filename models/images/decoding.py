@@ -18,7 +18,7 @@ from PIL.GifImagePlugin import GifImageFile
 from memetag.models.budget import Budget
 from memetag.models.errors import BadPost
 from memetag.models.images import jpeg_xl, png
-from memetag.models.images.colours import Recolouring, as_the_eye_sees, recolourings
+from memetag.models.images.colours import FrameColours, Recolouring, as_the_eye_sees, recolourings
 from memetag.models.images.decoding_cost import MeteredFile, frame_cost
 from memetag.models.post import check_size
 
@@ -88,12 +88,13 @@ def pictures(
     if cut_short:
         data += _JPEG_END
     seen: deque[Picture] = deque(maxlen=_FRAMES_COMPARED)
+    colours = FrameColours(budget)
     try:
         with _decoder_errors(data):
             for frame in _frames(data, None if cut_short else large_jpegs, budget):
                 if on_first and not seen:
                     on_first(frame)
-                for picture in _as_shown(frame, budget):
+                for picture in _as_shown(frame, colours, budget):
                     budget.spend(picture.size / 3 * _SECONDS_FOR_EACH_KEPT_PIXEL)
                     cells = _grid(picture)
                     if cut_short and (cells == 128).mean() > 0.9:  # the decoder's grey filling
@@ -274,12 +275,12 @@ def upright_turn(frame: Image.Image) -> Image.Transpose | None:
     return None
 
 
-def _as_shown(frame: Image.Image, budget: Budget) -> Iterator[Picture]:
+def _as_shown(frame: Image.Image, colours: FrameColours, budget: Budget) -> Iterator[Picture]:
     """Browsers apply a gamma or a colour profile, and many other viewers ignore it."""
     turn, deep = upright_turn(frame), frame.mode.startswith(("I", "F"))
     yield from _on_pages(_in_eight_bits(frame) if deep else frame, turn, None)
     seconds = frame.width * frame.height * _SECONDS_FOR_EACH_RECOLOURED_PIXEL
-    for recolour in recolourings(frame):
+    for recolour in colours.of(frame):
         if budget.afford(seconds, "frames"):
             yield from map(as_the_eye_sees, _on_pages(frame, turn, recolour))
 

@@ -4,6 +4,7 @@ import ctypes
 import io
 from collections.abc import Generator
 from ctypes import byref, c_size_t
+from typing import Any
 
 from PIL import ExifTags, Image, ImageFile
 
@@ -57,7 +58,7 @@ class JpegXlFile(ImageFile.ImageFile):
             raise EOFError("There is no such later frame.")
         self._frame = frame
 
-    def load(self) -> "Image.core.PixelAccess | None":
+    def load(self) -> Any:
         while self._decoded < self._frame:
             self.im = next(self._remaining).im
             self._decoded += 1

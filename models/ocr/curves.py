@@ -181,6 +181,8 @@ def _crosses(curve: Box, box: Box) -> bool:
     assert isinstance(curve, Curve)
     if isinstance(box, Curve):
         return bool(abs(curve.path[::8, None] - box.path[::8]).min() < box.height / 3)
+    if math.dist((curve.x, curve.y), (box.x, box.y)) > curve.length + box.length + box.height:
+        return False  # as most are, and this is far quicker
     inside = (curve.path - complex(box.x, box.y)) / np.exp(1j * box.angle)
     return bool(((abs(inside.real) < box.length / 2) & (abs(inside.imag) < box.height / 3)).any())
 
@@ -265,7 +267,8 @@ def _middle(outlines: list[Path], smoothing: float) -> tuple[Path, float]:
     rows = shape.argmax(axis=0) + len(shape) - 1 - shape[::-1].argmax(axis=0)
     rows = np.interp(np.arange(len(thickness)), filled, rows[filled] / 2)
     rows = cv2.GaussianBlur(rows[None], (0, 1), smoothing, borderType=cv2.BORDER_REPLICATE)[0]
-    return corner + np.arange(len(rows)) + 1j * rows, float(np.median(thickness))
+    usual = np.median(thickness) or np.median(thickness[filled])  # gaps can outweigh the shapes
+    return corner + np.arange(len(rows)) + 1j * rows, float(usual)
 
 
 def _points(outline: cv2.typing.MatLike) -> Path:

@@ -20,6 +20,7 @@ _PIXEL_THRESHOLD, _LINE_THRESHOLD, _GROWTH = 0.3, 0.5, 1.6
 # A search of up to this many pixels that finds only lines lower than this is done again, closer.
 _SMALL_SEARCH, _SMALL_LINE, _CLOSER = 600_000, 15, 1.4
 _SECONDS_FOR_EACH_PIXEL = 0.16e-6
+_SECONDS_TO_JOIN = 4e-6  # for each pair of lines in a band
 _SECONDS_AFTER_A_STRIP = 3  # are kept back from its search, to read and encode what was found
 
 
@@ -46,7 +47,8 @@ def find_in_band(detector: Network, band: Picture, budget: Budget) -> list[Box]:
     if budget.left < 2 * scaled.shape[0] * scaled.shape[1] * _SECONDS_FOR_EACH_PIXEL:
         budget.unexamined.add("lines")
         return []
-    return _boxes(_text_chance(detector, scaled, budget), band)
+    boxes = _boxes(_text_chance(detector, scaled, budget), band)
+    return boxes if budget.afford(len(boxes) ** 2 * _SECONDS_TO_JOIN, "lines") else []
 
 
 def margin(length: float, height: float) -> float:

@@ -91,10 +91,10 @@ def _corrected(text: str, sure: set[str]) -> str:
 
 def _nearest(word: str) -> str:
     """The commonest English word that is the fewest look-alike letters away, and at most two."""
+    if word.lower() in ranks():
+        return word
     spellings = {word}
-    for _ in range(3 if len(word) > 4 else 2):
-        if known := [x for x in spellings if x.lower() in ranks()]:
-            return min(known, key=lambda x: ranks()[x.lower()])
+    for _ in range(2 if len(word) > 4 else 1):
         spellings = {
             x[: found.start()] + meant + x[found.end() :]
             for x in spellings
@@ -102,4 +102,6 @@ def _nearest(word: str) -> str:
             for found in re.finditer(seen, x)
             for meant in options
         }
+        if known := [x for x in spellings if x.lower() in ranks()]:
+            return min(known, key=lambda x: ranks()[x.lower()])
     return word

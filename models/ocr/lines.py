@@ -91,6 +91,7 @@ class Line:
     confidence: float
 
 
+Afford = Callable[[float], bool]  # spends these seconds, if the budget has them
 Read = Callable[[list[Box]], dict[Box, Line]]  # leaves out what the budget does not cover
 
 

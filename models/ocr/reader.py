@@ -1,6 +1,5 @@
 """The words in a picture, in the order that a viewer reads them."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Self
 
@@ -11,7 +10,7 @@ from memetag.models.ocr.curves import with_curves
 from memetag.models.ocr.detection import find_in_band, find_lines
 from memetag.models.ocr.handwriting import with_handwriting
 from memetag.models.ocr.layout import SECONDS_FOR_EACH_LINE, in_reading_order
-from memetag.models.ocr.lines import HEIGHT, Box, LastFrame, Line, is_new, padded, pieces
+from memetag.models.ocr.lines import HEIGHT, Afford, Box, LastFrame, Line, is_new, padded, pieces
 from memetag.models.ocr.mirrors import with_mirrors
 from memetag.models.ocr.networks import OcrNetworks
 from memetag.models.ocr.scripts import Scripts
@@ -31,8 +30,6 @@ _LEGIBLE = 0.5  # PP-OCR's own bound on a line's mean confidence
 _TINY = 16  # a line's height in the picture
 _SURE = 0.9
 _SURELY_UPRIGHT = 0.97  # read upside down, a line can still reach 0.9
-
-_Afford = Callable[[float], bool]  # spends these seconds, if the budget has them
 
 
 class Ocr:
@@ -74,7 +71,7 @@ class Ocr:
         return text if sum(c.isalnum() for c in text) >= (1 if plain else 2) else ""
 
     def _in_any_script(
-        self, picture: Picture, lines: list[Line], budget: Budget, afford: _Afford
+        self, picture: Picture, lines: list[Line], budget: Budget, afford: Afford
     ) -> list[Line]:
         # Stacked and mirrored Latin letters would pass for those of other scripts.
         columns = [line for line in lines if is_latin_column(line)]
@@ -95,20 +92,20 @@ class Ocr:
         return lines
 
     def _in_any_layout(
-        self, picture: Picture, lines: list[Line], budget: Budget, afford: _Afford
+        self, picture: Picture, lines: list[Line], budget: Budget, afford: Afford
     ) -> list[Line]:
         """Each step looks again only at lines that show a sign of its layout."""
         read = partial(self._recognise, picture, afford=afford)
         glance = partial(self._read, picture, afford=afford, low=True)
         search = partial(find_in_band, self._networks.detector, budget=budget)
-        lines, stack_unread = with_stacks(picture, lines, read)
+        lines, stack_unread = with_stacks(picture, lines, read, afford)
         lines, curve_unread = with_curves(picture, lines, search, glance)
         lines, hand_unread = with_handwriting(picture, lines, read)
         if stack_unread or curve_unread or hand_unread:
             budget.unexamined.add("unreadable_text")
         return lines
 
-    def _recognise(self, picture: Picture, boxes: list[Box], afford: _Afford) -> dict[Box, Line]:
+    def _recognise(self, picture: Picture, boxes: list[Box], afford: Afford) -> dict[Box, Line]:
         """From low strips, and from full ones where the letters are tiny or come out unsure.
 
         Lines that the budget does not cover are left out, from the end of `boxes`.
@@ -120,7 +117,7 @@ class Ocr:
         return {box: lines[box] for box in boxes if box in lines}
 
     def _read(
-        self, picture: Picture, boxes: list[Box], afford: _Afford, *, low: bool
+        self, picture: Picture, boxes: list[Box], afford: Afford, *, low: bool
     ) -> dict[Box, Line]:
         as_strip, share = (Box.low_strip, _LOW_STRIP_COST) if low else (Box.strip, 1)
         boxes = [box for box in boxes if afford(box.cutting_seconds + share * _read_seconds(box))]
@@ -135,7 +132,7 @@ class Ocr:
         text, confidence = spell(outputs, self._networks.symbols, evenly=isinstance(box, Stack))
         return Line(box=box, text=text, confidence=confidence)
 
-    def _right_way_up(self, picture: Picture, lines: list[Line], afford: _Afford) -> list[Line]:
+    def _right_way_up(self, picture: Picture, lines: list[Line], afford: Afford) -> list[Line]:
         """Read the lines that may be upside down again, turned over, and keep the surer reading."""
         doubtful = [
             line
@@ -155,7 +152,7 @@ class Ocr:
         return [turned.get(line, line) for line in lines]
 
     def _turned(
-        self, picture: Picture, lines: list[Line], afford: _Afford, *, by: float
+        self, picture: Picture, lines: list[Line], afford: Afford, *, by: float
     ) -> dict[Line, Line]:
         before = {line.box.turned_over(): line for line in lines}
         return {

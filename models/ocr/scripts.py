@@ -17,7 +17,7 @@ import numpy as np
 
 from memetag.models.images.decoding import Picture
 from memetag.models.ocr.ink import ink_of, prints, with_marks
-from memetag.models.ocr.lines import Box, Line
+from memetag.models.ocr.lines import Afford, Box, Line
 from memetag.models.ocr.tesseract import Tesseract
 from memetag.models.runtime.device import Runtime, fingerprint
 from memetag.models.runtime.network import Array, CpuNetwork
@@ -55,9 +55,8 @@ _LEGIBLE = 0.7  # what the reader asks of a line
 _ACCENTED_OR_GREEK = re.compile("[\u00c0-\u03ff]")
 _NO_LOOK_ALIKE = re.compile("[DGJLQRSUVdfgjlqs]")  # of a Greek or Cyrillic letter
 _SECONDS_TO_LOOK, _SECONDS_TO_READ = 6e-6, 4e-5  # for each column of a strip
-_LONGEST = 4000  # columns
-
-Afford = Callable[[float], bool]  # spends these seconds, if the budget has them
+_LONGEST, _LONGEST_LOOK = 4000, 8000  # columns for Tesseract, and for the networks
+_USUAL_ROWS = 24  # Tesseract enlarges a lower image, and then takes longer
 
 
 class Scripts:
@@ -92,7 +91,7 @@ class Scripts:
         rest = as_latin([line for line in lines if line not in read])
         unread = False
         for old, guess in foreign.items():
-            if old in read:
+            if old in read or (unread and guess.confidence < _GUESSED):
                 continue
             there = [line for line in rest if _overlap(line.box, old.box)]
             if any(x not in lines and x.confidence > 0.95 and len(x.text) > 2 for x in there):
@@ -110,6 +109,8 @@ class Scripts:
         middle = replace(box, length=min(box.length, _FIRST_LOOK * box.height))
         for part in dict.fromkeys([middle, box]):
             columns = max(_WINDOW, part.strip_width)
+            if columns > _LONGEST_LOOK:  # and its middle is foreign
+                return Line(box=box, text="", confidence=0)
             if not afford(part.cutting_seconds + _SECONDS_TO_LOOK * columns):
                 return None
             strip = with_marks(part).strip(picture)
@@ -121,7 +122,8 @@ class Scripts:
                 return None
         best, shown = Line(box=box, text="", confidence=0), prints(strip, ink)
         for script, language, image in _attempts(chances / foreign, shown):
-            cost = _SECONDS_TO_READ * image.shape[1] * len(language.split("+"))
+            width = image.shape[1] * max(1, _USUAL_ROWS / len(image)) ** 2
+            cost = _SECONDS_TO_READ * width * len(language.split("+"))
             if best.confidence >= _READ_WELL or not afford(cost):
                 break
             text, confidence = self._tesseract.read(image, language)

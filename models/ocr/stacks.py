@@ -16,12 +16,13 @@ from numpy.typing import NDArray
 from rapidfuzz import fuzz
 
 from memetag.models.images.decoding import Picture
-from memetag.models.ocr.lines import Box, Line, Read
+from memetag.models.ocr.lines import Afford, Box, Line, Read
 from memetag.models.ocr.spelling import has_case
 
 _MOST_PIECES = 300
 _LEAST_PITCH = 0.6  # in widths of the column. The letters of a sideways line are closer.
 _READ = 0.85
+_SECONDS_FOR_EACH_PIXEL, _SECONDS_FOR_EACH_CELL = 1e-8, 1e-5  # to find where to cut a column
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +71,9 @@ class _Column:
         return whole if same and whole.confidence > word.confidence else word
 
 
-def with_stacks(picture: Picture, lines: list[Line], read: Read) -> tuple[list[Line], bool]:
+def with_stacks(
+    picture: Picture, lines: list[Line], read: Read, afford: Afford
+) -> tuple[list[Line], bool]:
     """The lines, with stacked words side by side as one line, and whether one stayed unread."""
     unread = False
     for columns in _groups(_columns([x for x in lines if _may_be_stacked(x)][:_MOST_PIECES])):
@@ -81,7 +84,11 @@ def with_stacks(picture: Picture, lines: list[Line], read: Read) -> tuple[list[L
         cased = sum(map(has_case, letters))
         if len(pitches) < 3 or cased < 0.6 * len(letters) or median(pitches) < _LEAST_PITCH * width:
             continue
-        stacks = _stacks(picture, columns, median(pitches))
+        pitch = median(pitches)
+        each_row = pitch * _SECONDS_FOR_EACH_PIXEL + _SECONDS_FOR_EACH_CELL / pitch
+        if not afford(len(columns) * len(picture) * each_row):
+            continue
+        stacks = _stacks(picture, columns, pitch)
         found = read(list(stacks))
         both = (
             (c, found[stack]) for c, stack in zip(columns, stacks, strict=True) if stack in found

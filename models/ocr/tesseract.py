@@ -17,7 +17,7 @@ from memetag.models.runtime.device import Runtime, fingerprint
 from memetag.models.runtime.network import Array
 
 # It holds tessdata_fast 4.1.0. Only those files are used, and they suit every platform.
-_PACKAGE = "https://conda.anaconda.org/conda-forge/linux-64/tesseract-5.5.3-h7618cdf_0.conda"
+_CHANNEL, _PACKAGE = "conda-forge", "linux-64/tesseract-5.5.3-h7618cdf_0.conda"
 _SHA256 = "62ccb114986026a75329b3060f1a77327a699644c8fb5aed322c14fd949b5273"
 # It writes marks of direction, the micro sign for mu, and Thai's sara am in two parts.
 _RESPELLED = {"\u200e": "", "\u200f": "", "\u00b5": "\u03bc", "\u0e4d\u0e32": "\u0e33"}
@@ -60,12 +60,13 @@ class Tesseract:
 
 
 def _fetch(files: list[str], folder: Path) -> None:
-    from rattler import Client
+    from rattler import Channel, Client
     from rattler.package_streaming import download_and_extract
 
+    url = f"{Channel(_CHANNEL).base_url}{_PACKAGE}"
     log.info("Downloading Tesseract's language data from conda-forge (180 MB) into %s", folder)
     with tempfile.TemporaryDirectory(dir=folder) as work, ThreadPoolExecutor(1) as thread:
-        download = download_and_extract(Client(), _PACKAGE, Path(work), bytes.fromhex(_SHA256))
+        download = download_and_extract(Client(), url, Path(work), bytes.fromhex(_SHA256))
         try:  # on another thread, because this one may be running an event loop
             digest, _ = thread.submit(asyncio.run, download).result()
         except Exception as error:  # rattler's errors share no other base
@@ -75,6 +76,6 @@ def _fetch(files: list[str], folder: Path) -> None:
                 "the network, or copy --cache-dir from a machine where memetag has run."
             ) from error
         if digest.hex() != _SHA256:
-            raise SetupError(f"{_PACKAGE} has the wrong checksum: check your proxy or mirror.")
+            raise SetupError(f"{url} has the wrong checksum: check your proxy or mirror.")
         for file in files:
             shutil.copyfile(Path(work, "share/tessdata", file), folder / file)

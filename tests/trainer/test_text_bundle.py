@@ -21,7 +21,7 @@ from memetag.models.bundles.registry import Registry
 from memetag.models.encoders.clip import Clip
 from memetag.models.encoders.encoder import PictureEncoder, TextEncoder
 from memetag.models.errors import DataError
-from memetag.models.ocr.networks import OcrNetworks
+from memetag.models.ocr.reader import Ocr
 from memetag.models.pipeline import Pipeline
 from memetag.models.settings import ModelSettings
 from memetag.trainer.data.datasets import read_datasets
@@ -141,7 +141,7 @@ def world(tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Clip, "load", stand_in_clip)
-        patch.setattr(OcrNetworks, "load", lambda _: SimpleNamespace(fingerprint="none"))
+        patch.setattr(Ocr, "load", lambda _: Ocr(SimpleNamespace(fingerprint="none")))
         patch.setattr("memetag.trainer.fit.fitting._FEWEST_STEPS", 0)  # for speed
         patch.setattr("memetag.trainer.fit.memetag._FOLDS", 2)
         yield world

@@ -31,7 +31,7 @@ from memetag.trainer.data.tables import Row, is_label, is_labelled_workbook, is_
 log = logging.getLogger(__name__)
 
 _IMAGE_FOLDERS = ("", "images", "img", "Images", "Labelled Images")
-_IMAGE_FILE = re.compile(r"\.(png|jpe?g|gif|webp|avif|heic|bmp|tiff?)$", re.IGNORECASE)
+_IMAGE_FILE = re.compile(r"\.(png|jpe?g|gif|webp|avif|heic|jxl|bmp|tiff?)$", re.IGNORECASE)
 _TASKS = ("target", "stance", "humour")
 _ABSENT = {"na", "n/a", "nan", "null"}
 _PRIDEMM = {

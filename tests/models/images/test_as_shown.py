@@ -12,6 +12,7 @@ from PIL import Image, ImageCms
 from memetag.models.budget import Budget
 from memetag.models.errors import BadPost
 from memetag.models.images import png
+from memetag.models.images.colours import FrameColours
 from memetag.models.images.decoding import pictures
 
 PHOTO = scene((48, 32))
@@ -247,3 +248,15 @@ def test_apples_png_shows_what_the_standard_one_does(mode, interlaced):
     wanted = np.array(list(pictures(encode(image))))
     assert shown.shape == wanted.shape
     assert np.abs(shown - wanted).max() <= 2
+
+
+def test_frames_share_a_profile_and_pay_for_each_change_of_it():
+    budget, frame = Budget(seconds=0), Image.new("RGB", (4, 4))
+    colours = FrameColours(budget)
+    frame.info["icc_profile"] = profile(40)
+    assert (first := colours.of(frame))
+    assert colours.of(frame.copy()) is first
+    assert not budget.unexamined
+    frame.info["icc_profile"] = profile(30)
+    assert not colours.of(frame)
+    assert budget.unexamined == {"frames"}

@@ -13,13 +13,14 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from memetag.models.budget import Budget
 from memetag.models.extraction import Extraction
 from memetag.models.features import SEQUENCE, Features, in_order_shown
-from memetag.models.ocr.curves import with_curves
-from memetag.models.ocr.detection import find_lines
+from memetag.models.ocr.curves import _band, _curve, with_curves
+from memetag.models.ocr.detection import _grown, find_lines
 from memetag.models.ocr.handwriting import with_handwriting
 from memetag.models.ocr.layout import in_reading_order
 from memetag.models.ocr.lines import Box, Line
 from memetag.models.ocr.networks import OcrNetworks
 from memetag.models.ocr.spelling import spell
+from memetag.models.ocr.stacks import with_stacks
 from memetag.models.post import Content
 
 SENTENCE = "THE GARDEN NEEDS MORE RAIN THIS WEEK"
@@ -179,3 +180,16 @@ def test_a_sentence_across_frames_is_one_more_frame(runtime, ocr, clip, at_once)
     first, _, whole = Features.from_bytes(features.to_bytes()).with_words
     assert features.text == whole.text == "BUY\nA\nBOAT"
     assert np.array_equal(*(frame.vectors[clip.picture.fingerprint] for frame in (first, whole)))
+
+
+def test_a_curve_that_is_mostly_a_gap_is_as_high_as_its_letters():
+    square = np.array([[[0, 20]], [[10, 20]], [[10, 30]], [[0, 30]]], np.float32)
+    letters = [_grown(square + np.float32([x, 0]), 0.9) for x in (10, 45)]
+    assert _curve(letters, _band(np.arange(200) + 50j, 32), 1).height > 10
+
+
+def test_a_stack_that_the_budget_does_not_cover_is_left_as_it_is():
+    lines = [line(letter, 50, 40 * row, length=30) for row, letter in enumerate("HOTEL", 1)]
+    picture, budget, asked = np.zeros((60_000, 100, 3), np.uint8), Budget(seconds=0.01), []
+    found = with_stacks(picture, lines, asked.append, lambda cost: budget.afford(cost, "lines"))
+    assert (found, asked, budget.unexamined) == ((lines, False), [], {"lines"})

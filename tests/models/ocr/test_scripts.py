@@ -99,8 +99,8 @@ def test_a_failed_download_says_what_to_do_and_is_not_kept(runtime, tmp_path, mo
     handler = partial(SimpleHTTPRequestHandler, directory=tmp_path)
     with HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}/tesseract-1-0.conda"
-        monkeypatch.setattr(tesseract, "_PACKAGE", url)
+        monkeypatch.setattr(tesseract, "_CHANNEL", f"http://127.0.0.1:{server.server_port}/")
+        monkeypatch.setattr(tesseract, "_PACKAGE", "tesseract-1-0.conda")
         try:
             for _ in range(2):
                 with pytest.raises(SetupError, match="copy --cache-dir"):
