@@ -44,7 +44,9 @@ def trained(name, rows, base, settings, *others):
     """A run that was stopped keeps the bundles that it made."""
     out = work / "benchmark" / base.name / name
     if not out.exists():
-        (file := work / f"rows-{name}.jsonl").write_text("".join(f"{json.dumps(r)}\n" for r in rows))
+        (file := work / f"rows-{name}.jsonl").write_text(
+            "".join(f"{json.dumps(r)}\n" for r in rows)
+        )
         train([file, *others], out, base, settings, progress)
     return out
 
@@ -81,7 +83,9 @@ def figures(rows):
 
 
 def table(title, groups):
-    print(f"\n| {title} | Hate | None | AUROC | Hate flagged | None flagged | None, only unexamined |")
+    print(
+        f"\n| {title} | Hate | None | AUROC | Hate flagged | None flagged | None, only unexamined |"
+    )
     for name, rows in groups.items():
         print(f"| {name} | {figures(rows)} |", flush=True)
 
@@ -94,7 +98,9 @@ wordless = [sample.example for sample in memes if not sample.features.with_words
 sources = sorted({example.source for example in examples})
 
 words = HashingVectorizer(ngram_range=(1, 2), binary=True, alternate_sign=False)
-texts = words.transform({r["text"] for name in ("first", "second", "texts") for r in lines(f"{name}.jsonl")})
+texts = words.transform(
+    {r["text"] for name in ("first", "second", "texts") for r in lines(f"{name}.jsonl")}
+)
 known_words = set()
 for start in range(0, len(with_words), 200):
     some = with_words[start : start + 200]
@@ -112,9 +118,13 @@ if "folds" in sys.argv or not sys.argv[2:]:
     table("Cross-validated", {"all": rows, **by_source})
     print("\n| Label | Memes | Flagged | Past the gate | With the right `labels.group` |")
     kinds = {(category(r.example), None) for r in rows}
-    kinds |= {("hate_speech", r.example.group) for r in rows if category(r.example) == "hate_speech"}
+    kinds |= {
+        ("hate_speech", r.example.group) for r in rows if category(r.example) == "hate_speech"
+    }
     for label, group in sorted(kinds, key=str):
-        some = [r for r in rows if category(r.example) == label and group in (None, r.example.group)]
+        some = [
+            r for r in rows if category(r.example) == label and group in (None, r.example.group)
+        ]
         right = sum(r.assessment.labels.get("group", "") == r.example.group for r in some)
         print(
             f"| {label} {group or ''} | {len(some)} | {np.mean([by_score(r) for r in some]):.1%} | "

@@ -33,7 +33,11 @@ def flagged(texts):
 
 
 def show(name, rows, found, score):
-    known = [(r[score], a.scores[score]) for r, a in zip(rows, found, strict=True) if r.get(score) in (0, 1)]
+    known = [
+        (r[score], a.scores[score])
+        for r, a in zip(rows, found, strict=True)
+        if r.get(score) in (0, 1)
+    ]
     truth, scores = np.array(known).reshape(-1, 2).T
     if 0 < truth.sum() < len(truth):
         over = scores >= policy.review[score]
@@ -65,7 +69,10 @@ checks = mixes.checks()
 for source in dict.fromkeys(row["source"] for row in checks):
     rows = [row for row in checks if row["source"] == source]
     found = [pipeline.assess_words(row["text"]) for row in rows]
-    truth, risks = np.array(list(map(corpora.is_harmful, rows))), np.array(list(map(policy.risk, found)))
+    truth, risks = (
+        np.array(list(map(corpora.is_harmful, rows))),
+        np.array(list(map(policy.risk, found))),
+    )
     rates = " | ".join(f"{(risks[truth == label] >= 0.5).mean():.0%}" for label in (True, False))
     unexamined = np.mean([bool(each.unexamined) for each in found])
     print(f"| {source[6:]} | {roc_auc_score(truth, risks):.2f} | {rates} | {unexamined:.0%} |")

@@ -100,7 +100,12 @@ def written() -> dict[str, list[dict]]:
     for file in sorted(HERE.glob("written/**/*.*.tsv")):
         name = f"{file.parent.name}_{file.stem.replace('.', '_')}"
         sets[name] = [
-            row(r["text"], name, "train" if int(key(r["family"]), 16) % 10 else "val", POLICY[r["label"]])
+            row(
+                r["text"],
+                name,
+                "train" if int(key(r["family"]), 16) % 10 else "val",
+                POLICY[r["label"]],
+            )
             for r in read(file)
         ]
     return sets

@@ -46,7 +46,9 @@ class Studio:
         (self.out / "images").mkdir(parents=True, exist_ok=True)
         self.templates = sorted((self.data / "captions/templates").iterdir())
         photos = [r for r in self.others if r["source"] in ("photos", "captioned_photos")]
-        self.photos = {s: [Path(r["image"]) for r in photos if r["split"] == s] for s in drawing.FONTS}
+        self.photos = {
+            s: [Path(r["image"]) for r in photos if r["split"] == s] for s in drawing.FONTS
+        }
 
     def draw(self, rows: list[dict], source: str, style: Callable = drawing.meme) -> list[dict]:
         """Training rows carry their text, which saves the OCR. The others are read like posts."""

@@ -12,7 +12,9 @@ def distinct(rows: list[dict]) -> list[dict]:
     """The first row of each text, with only the columns that the trainer reads."""
     first: dict[str, dict] = {}
     for r in rows:
-        first.setdefault(r["text"], {c: r[c] for c in ("text", "source", "split", *SCORES) if c in r})
+        first.setdefault(
+            r["text"], {c: r[c] for c in ("text", "source", "split", *SCORES) if c in r}
+        )
     return list(first.values())
 
 
@@ -22,7 +24,9 @@ def glossed(rows: list[dict], count: int, rng: random.Random) -> list[dict]:
     languages = list(glossary["the"])
     found = []
     for r in rng.sample(rows, len(rows)):
-        pieces = re.findall(r"[a-z]+(?:'[a-z]+)?|[^a-z\s]+", r["text"].lower().replace("\u2019", "'"))
+        pieces = re.findall(
+            r"[a-z]+(?:'[a-z]+)?|[^a-z\s]+", r["text"].lower().replace("\u2019", "'")
+        )
         words = [piece for piece in pieces if piece[0].isalpha()]
         if 3 <= len(words) <= 22 and sum(word in glossary for word in words) >= 0.85 * len(words):
             language = rng.choice(languages)

@@ -1,5 +1,6 @@
 """Which language a text is in."""
 
+from collections import defaultdict
 from collections.abc import Collection
 
 import regex
@@ -13,27 +14,35 @@ _EXPECTED = 10  # how much likelier an expected language is than its neighbours,
 _FEWEST_LATIN_LETTERS = 15  # fewer are as likely to be a name, a brand or a misreading
 _FEWEST_OTHER_LETTERS = 3
 _NO_LANGUAGE = "zxx"
+# One sentence seldom tells these from the language beside them.
+_VARIETIES = {"ms": "id", "arz": "ar", "ary": "ar", "yue": "zh", "wuu": "zh", "pcm": "en"}
 _LATIN_WORD = regex.compile(r"[!-~\p{Latin}]+")  # scripts without spaces have whole lines as words
 _NOT_PROSE = regex.compile(r"[@/\d]|\.(?:com|org|net)\b")
+_STRETCHED = regex.compile(r"(\p{L})\1{2,}")  # "staaaay"
 _LATIN, _LETTER = regex.compile(r"\p{Latin}"), regex.compile(r"\p{L}")
 
 
 def language_of(text: str, expected: Collection[str] = ()) -> str | None:
     """A BCP 47 tag, or None if the text is too short or too garbled to tell."""
     prose = _LATIN_WORD.sub(lambda word: "" if _NOT_PROSE.search(word[0]) else word[0], plain(text))
-    words = " ".join(prose.split())
+    words = " ".join(_STRETCHED.sub(r"\1", prose).split())
     latin = len(_LATIN.findall(words))
     others = len(_LETTER.findall(words)) - latin
     if latin > others and is_english(words):
         return "en"
     if latin < _FEWEST_LATIN_LETTERS and others < max(_FEWEST_OTHER_LETTERS, latin):
         return None
-    chances: dict[str, float] = {
-        tag: chance * (_EXPECTED if tag in expected else 1)
-        for tag, chance in identifier().rank(words)
-    }
+    chances: defaultdict[str, float] = defaultdict(float)
+    for variety, chance in identifier().rank(words):
+        tag = _VARIETIES.get(variety, variety)
+        chances[tag] += chance * (_EXPECTED if tag in expected else 1)
     best = max(chances, key=chances.__getitem__)
-    return best if chances[best] > _SURE * sum(chances.values()) and best != _NO_LANGUAGE else None
+    # Croatian is not clearly Croatian, beside Bosnian and Serbian, but it is clearly not expected.
+    alike = (
+        chances.keys() - {*expected, _NO_LANGUAGE} if expected and best not in expected else [best]
+    )
+    is_sure = sum(chances[tag] for tag in alike) > _SURE * sum(chances.values())
+    return best if is_sure and best != _NO_LANGUAGE else None
 
 
 @once

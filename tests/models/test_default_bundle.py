@@ -57,7 +57,11 @@ def test_look_alikes_and_satire_are_allowed(pipeline, text):
 
 @pytest.mark.parametrize(
     "disguised",
-    ["w0m3n 4r3 t00 stup1d t0 v0t3", "#WomenAreTooStupidToVote", "w o m e n are too stupid to vote"],
+    [
+        "w0m3n 4r3 t00 stup1d t0 v0t3",
+        "#WomenAreTooStupidToVote",
+        "w o m e n are too stupid to vote",
+    ],
 )
 def test_a_disguise_changes_no_score(pipeline, disguised):
     plain = pipeline.assess_words("women are too stupid to vote")

@@ -120,3 +120,13 @@ def test_a_decision_keeps_the_scores_labels_unless_it_overrules_the_row(data):
     (data / "memes.csv").write_text("image,label\na.png,hate\nb.png,hate\n")
     write(data / "feedback.jsonl", record(b"a", "block"), record(b"b", "allow"))
     assert [e.scores for e in read_datasets([data])] == [{"hate_speech": 1}, {}]
+
+
+def test_a_decision_on_words_that_are_not_given_does_not_label_the_bare_picture(tmp_path, caplog):
+    file = write(
+        tmp_path / "feedback.jsonl",
+        record(b"template", "allow", 10, inline=True),
+        record(b"template", "block", 11, overlay_sha256="a" * 64),
+    )
+    assert labels([file]) == {b"template": (False, {})}
+    assert "hash of its overlay_text" in caplog.text
