@@ -65,6 +65,9 @@ class Studio:
             overlay = r["text"] if r["split"] == "train" else None
             label = label_of(r)
             group = kind_of_group(r["text"]) if label == "hate" else r.get("group")
+            # Most training rows are for the gate alone, or they would outweigh the real memes.
+            if overlay and source != "drawn_group_captions" and int(key(r["text"]), 16) % 4:
+                label = group = None
             drawn.append(
                 {"image": f"images/{name}", "overlay_text": overlay, "label": label, "meme": True}
                 | {"source": source, "split": r["split"], "group": group}

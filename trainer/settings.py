@@ -59,7 +59,7 @@ class TrainSettings(RuntimeSettings):
     )
     shared_width: int = Field(default=1024, ge=16, description="Of MemeTAG's hidden layers.")
     linear_weight: float = Field(
-        default=1.5,
+        default=2,
         ge=0,
         description="The weight of a linear model beside MemeTAG's network. 0 is the paper's MemeTAG.",
     )

@@ -9,7 +9,8 @@ from memetag.models.bundles.bundle import Bundle
 from memetag.models.bundles.manifest import Score
 
 # A score for a rare kind of harm would otherwise fill its share with posts that it thinks harmless.
-_LOWEST = 0.3
+# By what a detector needs: those that see any words are calibrated on texts, where harm is common.
+_LOWEST = {"words": 0.5, "picture": 0.1, "meme": 0.1}
 
 
 def with_thresholds(
@@ -21,12 +22,13 @@ def with_thresholds(
     alone flag more than their part of `rate`, the new ones still get theirs.
     """
     thresholds = bundle.manifest.thresholds
+    lowest = {n: _LOWEST[spec.needs] for spec in bundle.manifest.detectors for n in spec.scores}
     new = [name for name in thresholds if name in scores]
     found = np.array([[row.get(name, 0.0) for name in thresholds] for row in harmless])
     highest = dict(zip(thresholds, -np.sort(-found, axis=0).T, strict=True))
 
     def flagging(count: int) -> dict[str, float]:
-        return {n: min(1.0, max(_LOWEST, round(float(highest[n][count]) + 1e-6, 6))) for n in new}
+        return {n: min(1.0, max(lowest[n], round(float(highest[n][count]) + 1e-6, 6))) for n in new}
 
     def share(count: int) -> float:
         return float((found >= list((thresholds | flagging(count)).values())).any(axis=1).mean())
