@@ -64,13 +64,15 @@ class Studio:
                 image.save(file, quality=rng.randint(65, 92))
             overlay = r["text"] if r["split"] == "train" else None
             label = label_of(r)
-            group = kind_of_group(r["text"]) if label == "hate" else r.get("group")
-            # Most training rows are for the gate alone, or they would outweigh the real memes.
+            # Any words that name a kind of group teach which, though only hate gets the label.
+            kind = None if label in ("violence", "harassment") else kind_of_group(r["text"])
+            # Most training rows have no harm label, or they would outweigh the real memes.
             if overlay and source != "drawn_group_captions" and int(key(r["text"]), 16) % 4:
-                label = group = None
+                label = None
             drawn.append(
                 {"image": f"images/{name}", "overlay_text": overlay, "label": label, "meme": True}
-                | {"source": source, "split": r["split"], "group": group}
+                | {"source": source, "split": r["split"], "group": r.get("group")}
+                | {"label_group": kind}
             )
         return drawn
 

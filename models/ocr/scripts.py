@@ -16,6 +16,7 @@ from typing import Self
 import numpy as np
 
 from memetag.models.images.decoding import Picture
+from memetag.models.ocr.english import is_mostly_english
 from memetag.models.ocr.ink import ink_of, prints, with_marks
 from memetag.models.ocr.lines import Afford, Box, Line
 from memetag.models.ocr.tesseract import Tesseract
@@ -51,6 +52,7 @@ _DOUBTFUL, _PLAUSIBLE = 0.97, 0.85  # PP-OCR's confidence
 _POSSIBLE, _LIKELY, _VERY_LIKELY, _CERTAIN = 0.15, 0.5, 0.8, 0.95  # the chance of a script
 # Tesseract's confidence, which is that in a word's worst letter, and so lower than PP-OCR's.
 _GUESSED, _READ, _READ_WELL, _DOUBT = 0.25, 0.55, 0.88, 0.3
+_ENGLISH = 0.8  # PP-OCR's confidence from which English words are no accident
 _LEGIBLE = 0.7  # what the reader asks of a line
 _ACCENTED_OR_GREEK = re.compile("[\u00c0-\u03ff]")
 _NO_LOOK_ALIKE = re.compile("[DGJLQRSUVdfgjlqs]")  # of a Greek or Cyrillic letter
@@ -92,6 +94,8 @@ class Scripts:
         unread = False
         for old, guess in foreign.items():
             if old in read or (unread and guess.confidence < _GUESSED):
+                continue
+            if old.confidence > _ENGLISH and is_mostly_english(old.text):
                 continue
             there = [line for line in rest if _overlap(line.box, old.box)]
             if any(x not in lines and x.confidence > 0.95 and len(x.text) > 2 for x in there):

@@ -10,7 +10,7 @@ from memetag.models.bundles.manifest import Score
 
 # A score for a rare kind of harm would otherwise fill its share with posts that it thinks harmless.
 # By what a detector needs: those that see any words are calibrated on texts, where harm is common.
-_LOWEST = {"words": 0.5, "picture": 0.1, "meme": 0.1}
+_LOWEST = {"words": 0.6, "picture": 0.1, "meme": 0.1}
 
 
 def with_thresholds(
