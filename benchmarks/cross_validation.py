@@ -70,7 +70,7 @@ def category(example):
 
 
 def by_score(row):
-    """What a score flags. Text that could not be read goes to review as well, and is not counted."""
+    """Text that could not be read goes to review as well, and is counted apart."""
     return bool(row.judge.policy.flags(row.assessment))
 
 

@@ -19,7 +19,7 @@ def distinct(rows: list[dict]) -> list[dict]:
 
 
 def glossed(rows: list[dict], count: int, rng: random.Random) -> list[dict]:
-    """Short English rows, word for word in another language. The grammar is wrong; the sense holds."""
+    """Short English rows, word for word in another language: bad grammar, but the same sense."""
     glossary = {entry.pop("en"): entry for entry in read(HERE / "written/glossary.tsv")}
     languages = list(glossary["the"])
     found = []

@@ -61,7 +61,7 @@ class TrainSettings(RuntimeSettings):
     linear_weight: float = Field(
         default=2,
         ge=0,
-        description="The weight of a linear model beside MemeTAG's network. 0 is the paper's MemeTAG.",
+        description="The weight of a linear model beside MemeTAG's network. The paper has none.",
     )
     atin_heads: int = Field(default=8, ge=1, description="ATIN's attention heads.")
     keywords: Literal["clip", "column", "local", "endpoint"] = Field(
