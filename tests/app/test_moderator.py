@@ -23,7 +23,7 @@ def moderator(pipeline):
 def test_the_samples_take_their_three_paths(moderator):
     meme, _, chart, photo = moderator.moderate(samples().values())
     assert (meme.decision, meme.is_meme) == ("allow", True)
-    assert meme.text == "ME ON MONDAY\nWAITING FOR FRIDAY"
+    assert meme.text == "ME ON MONDAY\n\nWAITING FOR FRIDAY"
     assert (meme.risk < 0.5, meme.evidence) == (True, [])
     assert len(meme.tags) <= 5
     assert (chart.decision, chart.is_meme, chart.scores.harmful) == ("allow", False, None)

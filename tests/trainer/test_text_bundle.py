@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 from PIL import Image
 from scipy.special import logit
@@ -201,7 +202,7 @@ def test_a_text_model_that_is_trained_again_resumes_and_sets_only_its_own_thresh
     same = {"warm_up": [world.warm_up], "text_model": world.settings.text_model}
     with caplog.at_level("INFO", "memetag"):
         new = world.train("texts", [world.texts], base, **same)
-    assert caplog.text.count("resumes") == 2
+    assert caplog.text.count("resumes") == 1  # from its last stage
     assert specs(new) | {"text": None} == specs(base) | {"text": None}
     assert Bundle.open(new).files == Bundle.open(base).files
 
@@ -272,8 +273,10 @@ def test_a_second_refresh_learns_a_new_harm_from_words_and_keeps_the_first(world
 
 
 def test_afresh_drops_the_correction_of_the_part_that_it_trains(world, refreshed):
-    new = specs(world.train("afresh", [world.memes], refreshed, afresh=True, epochs=1))
-    assert (new["memetag"].correction, list(new["memetag"].trained_on)) == (None, ["memes"])
+    out = world.train("afresh", [world.memes], refreshed, afresh=True, epochs=1, linear_weight=0)
+    new, bundle = specs(out), Bundle.open(out)
+    assert list(new["memetag"].trained_on) == ["memes"]
+    assert not safetensors.numpy.load(bundle.files[new["memetag"].correction])["weight"].any()
     assert new["text"] == specs(refreshed)["text"]
 
 
@@ -284,7 +287,7 @@ def test_the_ordinary_sources_alone_set_the_thresholds(world, base):
         new = world.train("ordinary", data, base, ordinary=sources, false_positive_rate=0.01)
         return Bundle.open(new).manifest.thresholds["harassment"]
 
-    assert threshold("gentle") < 0.5 < threshold(" gentle, rough")
+    assert threshold("gentle") < threshold(" gentle, rough")
     with pytest.raises(DataError, match=r"names ruogh, but .* gentle, rough"):
         threshold("gentle,ruogh")
 

@@ -26,7 +26,7 @@ from memetag.trainer.fit.fitting import Fitted, by_source
 from memetag.trainer.fit.memory import Memory, memory_of
 
 # Moving every old score by one logit costs as much as this many new rows that are each one off.
-_OLD_ROWS = 50
+_OLD_ROWS = 100
 _NEW_ROW = 0.25 / _OLD_ROWS  # its weight in the memory that the next refresh starts from
 _SUREST = 1e-6  # scores are rounded to this
 
