@@ -16,6 +16,7 @@ TEXT_SECONDS = 3.0  # for each text encoder
 DETECTOR_SECONDS = 1.5  # for each detector
 # A post that needs more than either of these is heavy.
 LIGHT_SECONDS, LIGHT_MEMORY = 1.5, 320 * 2**20
+LIGHT_TEXT_SECONDS = LIGHT_SECONDS / 2  # a text is encoded twice: in windows and in sentences
 # What all heavy posts in a process may hold together. One that needs more is decoded alone.
 HEAVY_MEMORY = 1024 * 2**20
 
@@ -36,6 +37,7 @@ class Heavy(BadPost):
 class Budget:
     seconds: float = READING_SECONDS
     light: bool = False  # raise Heavy before the post costs more than a light one may
+    light_seconds: float = LIGHT_SECONDS
     spent: float = 0
     memory: int = 0  # the most bytes that decoding has needed
     unexamined: set[str] = field(default_factory=set)
@@ -47,7 +49,7 @@ class Budget:
 
     def expect(self, seconds: float) -> None:
         """Announce work, so that a heavy post leaves the light lane before it is begun."""
-        if self.light and (self.spent + seconds > LIGHT_SECONDS or self.memory > LIGHT_MEMORY):
+        if self.light and (self.spent + seconds > self.light_seconds or self.memory > LIGHT_MEMORY):
             raise Heavy(self.memory)
 
     def spend(self, seconds: float) -> None:

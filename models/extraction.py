@@ -9,7 +9,7 @@ from itertools import count
 from PIL import Image
 
 from memetag.models.assessment import Pdq
-from memetag.models.budget import TEXT_SECONDS, Budget
+from memetag.models.budget import LIGHT_TEXT_SECONDS, TEXT_SECONDS, Budget
 from memetag.models.encoders.encoder import Encoder, PictureEncoder, TextEncoder
 from memetag.models.features import SEQUENCE, Features, Frame, Vectors, in_order_shown
 from memetag.models.images.decoding import Picture, pictures, without_border
@@ -77,7 +77,9 @@ class Extraction:
             lacking = {f.index: f for f in features.frames if name not in f.vectors}
             if not (indices := sorted(lacking.keys() & wanted)):
                 continue
-            budget = Budget(seconds=TEXT_SECONDS, light=self.light)
+            budget = Budget(
+                seconds=TEXT_SECONDS, light=self.light, light_seconds=LIGHT_TEXT_SECONDS
+            )
             if isinstance(encoder, TextEncoder):
                 with self.watch.stage("encode_text"):
                     found = encoder([lacking[index].text for index in indices], budget)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection
+from heapq import nlargest
 
 import regex
 from py3langid.langid import MODEL_FILE, LanguageIdentifier
@@ -10,6 +11,7 @@ from memetag.models.encoders.spelling import is_english, plain
 from memetag.models.runtime.once import once
 
 _SURE = 0.7
+_SIBLINGS = 3
 _EXPECTED = 10  # how much likelier an expected language is than its neighbours, before reading
 _FEWEST_LATIN_LETTERS = 15  # fewer are as likely to be a name, a brand or a misreading
 _FEWEST_OTHER_LETTERS = 3
@@ -37,11 +39,12 @@ def language_of(text: str, expected: Collection[str] = ()) -> str | None:
         tag = _VARIETIES.get(variety, variety)
         chances[tag] += chance * (_EXPECTED if tag in expected else 1)
     best = max(chances, key=chances.__getitem__)
-    # Croatian is not clearly Croatian, beside Bosnian and Serbian, but it is clearly not expected.
-    alike = (
-        chances.keys() - {*expected, _NO_LANGUAGE} if expected and best not in expected else [best]
+    # Croatian is not clearly Croatian, beside Bosnian and Serbian, but it is clearly one of them.
+    unexpected = (
+        chances.keys() - {*expected, _NO_LANGUAGE} if expected and best not in expected else ()
     )
-    is_sure = sum(chances[tag] for tag in alike) > _SURE * sum(chances.values())
+    alike = nlargest(_SIBLINGS, (chances[tag] for tag in unexpected or [best]))
+    is_sure = sum(alike) > _SURE * sum(chances.values())
     return best if is_sure and best != _NO_LANGUAGE else None
 
 

@@ -84,7 +84,7 @@ def test_compose(compose, deploy, stages, files):
 
     worker = services["worker"]
     settings = settings_of(worker["environment"])
-    assert settings.log_format == "json" and settings.bank_required
+    assert settings.log_format == "json" and settings.use_bank
     assert ("devices" in str(worker["deploy"])) == (worker["image"] == "memetag:cuda")
     assert str(settings.registry) in [volume["target"] for volume in worker["volumes"]]
     minutes, seconds = re.fullmatch(r"(?:(\d+)m)?(\d+)s", worker["stop_grace_period"]).groups(0)
@@ -108,7 +108,7 @@ def test_kubernetes(kubectl, deploy, stages, overlay, device):
     parse(worker["args"])
     variables = objects["ConfigMap", worker["envFrom"][0]["configMapRef"]["name"]]["data"]
     settings = settings_of(variables_of(stages[device]) | variables)
-    assert settings.log_format == "json" and settings.bank_required
+    assert settings.log_format == "json" and settings.use_bank
     assert worker["image"] == f"memetag:{device}"
     assert ("nvidia.com/gpu" in worker["resources"]["limits"]) == (device == "cuda")
     assert pod["terminationGracePeriodSeconds"] > settings.drain_timeout + _CLOSING_SECONDS

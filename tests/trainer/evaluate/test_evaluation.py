@@ -102,4 +102,4 @@ def test_the_card_follows_the_manifest(toy):
     card = model_card(Bundle.of("new", [picture, words], {}), base)
     assert all(f"\n| `{score}` |" in card for score in ("gore", "violence", "spam"))
     assert "a&#124;&lt;b&gt; (7)" in card
-    assert card.endswith("data and terms: `red`.\n")
+    assert card.endswith("data and terms. Unchanged: `red`.\n")

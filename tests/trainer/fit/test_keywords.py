@@ -83,7 +83,7 @@ def said(content, finish_reason="stop"):
 
 
 class Encoder:
-    picture = None
+    picture = SimpleNamespace(fingerprint="picture")
 
     def text(self, words, budget):
         return [np.random.default_rng(list(word.encode())).random((1, 4)) for word in words]
@@ -107,7 +107,7 @@ def run(tmp_path):
     example = Example(source="s", where="", split=None, image=tmp_path / "meme")
     samples = [
         SimpleNamespace(
-            example=example, sha256=str(i), pair=lambda _, v=v: SimpleNamespace(image=v)
+            example=example, sha256=str(i), frame=SimpleNamespace(vectors={"picture": v[None]})
         )
         for i, v in enumerate(np.eye(2, 4))
     ]
