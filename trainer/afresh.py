@@ -69,7 +69,8 @@ class Afresh:
         fitted: list[Fitted] = []
         ordinary: Ordinary = []
         if texts:
-            if {"val", None} & {example.split for example in texts} != {"val"}:
+            splits = {example.split for example in texts}
+            if None in splits or "val" not in splits:
                 copies = [(example.text or "").casefold() for example in texts]
                 texts = with_splits(texts, copies, settings.seed)
             warm_up = [read_split([file], "train", []) for file in settings.warm_up]

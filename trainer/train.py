@@ -6,7 +6,6 @@ from pathlib import Path
 
 from memetag.models.bundles.bundle import Bundle, check_destination
 from memetag.models.detectors import load_detector
-from memetag.models.encoders.encoder import TextEncoder
 from memetag.models.errors import DataError
 from memetag.models.pipeline import Pipeline
 from memetag.models.runtime.device import Runtime
@@ -72,14 +71,13 @@ def _refresh(
     specs = [spec for spec in base.manifest.detectors if spec.needs != "picture"]
     detectors = [load_detector(spec, base.files, sampler.runtime) for spec in specs]
     encoders = list(dict.fromkeys(e for detector in detectors for e in detector.encoders))
-    for_words = [encoder for encoder in encoders if isinstance(encoder, TextEncoder)]
     new = [example for example in examples if example.split in (None, "train")]
     images = sampler.encode("Reading images", [e for e in new if e.image], encoders)
     rows = [(sample.example, sample.frame) for sample in with_words(images)]
     texts = [example for example in new if not example.image]
     with sampler.progress("Encoding texts", len(texts)) as advance:
         for example in texts:
-            rows.append((example, words_as_frame(example.text or "", for_words)))
+            rows.append((example, words_as_frame(example.text or "", encoders)))
             advance()
     if not (fitted := refreshed(base, detectors, rows)):
         raise DataError(

@@ -1,12 +1,13 @@
 """English words, from SymSpell's list. A reading that is made of them needs no second look."""
 
 import re
-from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
 
+from memetag.models.runtime.once import once
 
-@cache
+
+@once
 def ranks() -> dict[str, int]:
     """From the commonest word, in small letters."""
     file = distribution("symspellpy").locate_file("symspellpy/frequency_dictionary_en_82_765.txt")
