@@ -33,8 +33,12 @@ class Calibration(Frozen):
 class Score(Frozen):
     threshold: Probability  # for review; or, for the gate, to pass
     calibration: Calibration = Calibration()
+    caption: Calibration | None = None  # in place of `calibration`, for what a poster typed
     false_positive_rate: Probability | None = None  # on harmless validation rows, at the threshold
     validation: dict[str, float] = {}
+
+    def of(self, margin: float, *, caption: bool = False) -> float:
+        return (self.caption if caption and self.caption else self.calibration)(margin)
 
 
 class DetectorSpec(Frozen):

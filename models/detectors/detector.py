@@ -56,14 +56,14 @@ class Detector(ABC):
         vectors = (frame.vectors[encoder.fingerprint] for encoder in self.encoders)
         return np.concatenate([rows.mean(axis=0, dtype=np.float32) for rows in vectors])
 
-    def scores(self, frame: Frame, finding: Finding) -> dict[str, float]:
+    def scores(self, frame: Frame, finding: Finding, *, caption: bool = False) -> dict[str, float]:
         """The finding's margins, corrected and calibrated."""
         shifts = dict.fromkeys(self.spec.scores, 0.0)
         if self.correction:
             found = self.correction["weight"] @ self.summary(frame) + self.correction["bias"]
             shifts = dict(zip(self.spec.scores, found.tolist(), strict=True))
         margins = finding.margins.items()
-        return {n: self.spec.scores[n].calibration(margin + shifts[n]) for n, margin in margins}
+        return {n: self.spec.scores[n].of(m + shifts[n], caption=caption) for n, m in margins}
 
 
 def load_detector(spec: DetectorSpec, files: Mapping[str, bytes], runtime: Runtime) -> Detector:
