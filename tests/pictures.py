@@ -2,6 +2,7 @@
 
 import io
 
+import av
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
@@ -41,3 +42,27 @@ def encode(image, format="PNG", **options):
 
 def animation(frames, format):
     return encode(frames[0], format, save_all=True, append_images=frames[1:], duration=80)
+
+
+def clip(frames, format="mp4", *, rate=25, codec=None, **options):
+    """An "mp4", "mov" or "webm" of these images, whose sides must be even."""
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", format, container_options=options) as file:
+        write_track(file, add_track(file, frames[0], rate, codec), frames)
+    return buffer.getvalue()
+
+
+def add_track(file, first, rate=25, codec=None):
+    codec = codec or ("libvpx-vp9" if file.format.name == "webm" else "libx264")
+    quick = {"preset": "veryfast"} if "x26" in codec else {"cpu-used": "8", "deadline": "realtime"}
+    track = file.add_stream(codec, rate, {"crf": "23", **quick})
+    track.width, track.height = first.size
+    track.pix_fmt = "yuva420p" if first.mode == "RGBA" else "yuv420p"
+    track.thread_count = 1
+    return track
+
+
+def write_track(file, track, frames):
+    for image in frames:
+        file.mux(track.encode(av.VideoFrame.from_ndarray(np.array(image.convert("RGBA")), "rgba")))
+    file.mux(track.encode())
