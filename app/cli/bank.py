@@ -1,6 +1,7 @@
 """`memetag bank`: moderators' decisions, from the command line."""
 
 import base64
+import getpass
 import hashlib
 import json
 import os
@@ -21,7 +22,9 @@ from memetag.stream.bank import commands
 from memetag.stream.kafka.clients import run
 from memetag.stream.settings import KafkaSettings
 
+_TIME = "%Y-%m-%dT%H:%M:%SZ"
 _ROW = "{:<68}  {:<8}  {:<6}  {:<20}  {}"
+_HISTORY_ROW = "{:<20}  {:<8}  {:<16}  {:<8}  {}"
 
 ListFlag = Annotated[
     Path | None, typer.Option(metavar="FILE", help="PDQ hashes: one a line, or a CSV file.")
@@ -30,6 +33,7 @@ OverlayFlag = Annotated[
     str | None,
     typer.Option(metavar="TEXT", help="The post's own, if it had one. Other captions are left."),
 ]
+ReasonFlag = Annotated[str | None, typer.Option(metavar="TEXT", help="Why, for the history.")]
 
 bank = typer.Typer()
 
@@ -47,16 +51,20 @@ def add(
         list[str] | None, typer.Option(metavar="TASK=CLASS", help="May be repeated.")
     ] = None,
     moderator: Annotated[str | None, typer.Option(metavar="NAME", help="Who decided.")] = None,
+    reason: ReasonFlag = None,
     overlay_text: OverlayFlag = None,
     settings: KafkaSettings,
 ) -> None:
     """Allow or block images on every worker, and print each one's entry."""
     if pdq_list and decision == "allow":
         raise SetupError("A PDQ list can only be blocked: allow covers the same bytes only.")
+    if pdq_list and reason:
+        raise SetupError("A PDQ list keeps no --reason: name its source with --moderator.")
     fields = {
         "decision": decision,
         "labels": _labels(label or []),
         "moderator": moderator,
+        "reason": reason,
         "overlay_text": overlay_text,
     }
     # All is checked before anything is sent, so that a typo changes nothing.
@@ -94,6 +102,10 @@ def remove(
     ] = None,
     *,
     pdq_list: ListFlag = None,
+    moderator: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Who decided. By default, your login.")
+    ] = None,
+    reason: ReasonFlag = None,
     overlay_text: OverlayFlag = None,
     settings: KafkaSettings,
 ) -> None:
@@ -101,7 +113,10 @@ def remove(
     keys = _keys(_images(entries or [], needed=not pdq_list), overlay_text, pdq_list)
     listed = [PDQ_KEY + pdq for pdq in _pdq_list(pdq_list).hashes] if pdq_list else []
     everything = list(dict.fromkeys(keys + listed))
-    removed = run(settings, commands.remove(settings, everything))
+    signed = {"moderator": moderator or _login(), "reason": reason}
+    checked = _feedback({"sha256": "0" * 64, "decision": "withdraw", **signed})
+    removal = commands.remove(settings, everything, checked.moderator, checked.reason)
+    removed = run(settings, removal)
     missing = set(everything) - set(removed) - set(map(image_of, removed))
     for key in keys:
         if key in missing:
@@ -130,9 +145,37 @@ def list_entries(
             print(json.dumps({"entry": entry.key, **entry.model_dump(mode="json")}))
             continue
         copies = "no" if not entry.pdq else "yes" if entry.words or entry.overlay_sha256 else "near"
-        decided = entry.decided_at.strftime("%Y-%m-%dT%H:%M:%SZ")
+        decided = entry.decided_at.strftime(_TIME)
         row = _ROW.format(entry.key, entry.decision, copies, decided, entry.moderator or "-")
         print(printable(row))
+
+
+@bank.command("history")
+@with_settings
+def history(
+    image: Annotated[
+        str, typer.Argument(help="A file, a sha256, or an entry as `list` prints it.")
+    ],
+    *,
+    jsonl: Annotated[
+        bool, typer.Option("--jsonl", help="Print each decision whole, as a JSON object.")
+    ] = False,
+    settings: KafkaSettings,
+) -> None:
+    """Print every decision on an image, the oldest first. Exits with 1 if there is none."""
+    key = key_of(key_or_file(image))
+    if not (events := run(settings, commands.history(settings, key))):
+        stderr.print(f"The bank has no decision on {key}")
+        raise typer.Exit(1)
+    if not jsonl:
+        print(_HISTORY_ROW.format("DECIDED", "DECISION", "MODERATOR", "CAPTION", "REASON"))
+    for event in events:
+        if jsonl:
+            print(json.dumps(event.model_dump(mode="json")))
+            continue
+        caption, reason = event.entry.partition("-")[2][:8], " ".join((event.reason or "").split())
+        cells = (event.decided_at.strftime(_TIME), event.decision, event.moderator, caption, reason)
+        print(printable(_HISTORY_ROW.format(*(cell or "-" for cell in cells))))
 
 
 @bank.command("export")
@@ -190,6 +233,13 @@ def _read(file: Path) -> bytes:
     if not image:
         raise SetupError(f"{path_id(file)} is empty.")
     return image
+
+
+def _login() -> str | None:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return None
 
 
 def _labels(pairs: list[str]) -> dict[str, str]:

@@ -15,13 +15,17 @@ from pydantic import (
     model_validator,
 )
 
-from memetag.models.bank.entry import MIN_QUALITY, Entry, Hex256, Ruling, in_utc
+from memetag.models.bank.entry import MIN_QUALITY, Entry, Hex256, Removal, entry_key, in_utc
+from memetag.models.bank.history import Action
 from memetag.models.errors import BadPost, first_problem
 from memetag.models.post import MAX_TEXT_CHARS, content_key, from_base64, visible
 
 _CLOCK_SKEW = timedelta(minutes=1)
+_LONGEST_REASON = 1000
 
 _AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+# A platform may have a `reason` of its own in any form, which must not cost it the decision.
+_AnyReason = BeforeValidator(lambda value: str(value)[:_LONGEST_REASON])
 _Name = Annotated[str, Field(max_length=256)]
 _Text = Annotated[str, Field(max_length=2 * MAX_TEXT_CHARS)]
 
@@ -39,13 +43,18 @@ class Feedback(BaseModel):
         default=None, description="Of the image's bytes, as in its verdict."
     )
     image_base64: str | None = Field(default=None, repr=False, description="The image itself.")
-    decision: Annotated[Ruling, _AnyCase]
+    decision: Annotated[Action, _AnyCase] = Field(
+        description="withdraw takes back the decision that stands, and leaves it to the models."
+    )
     labels: dict[_Name, _Name] = Field(
         default_factory=dict,
         max_length=32,
         description="A class for each task, such as target. Ignored beside a verdict_id.",
     )
     moderator: _Name | None = Field(default=None, description="Who decided.")
+    reason: Annotated[str, _AnyReason] | None = Field(
+        default=None, repr=False, description="Why. The history keeps its first 1,000 characters."
+    )
     decided_at: Annotated[datetime, AfterValidator(in_utc)] | None = Field(
         default=None, description="With no zone, UTC. By default, the record's own time."
     )
@@ -121,7 +130,16 @@ class Feedback(BaseModel):
             )
         return min(times)
 
-    def entry(self, received: datetime) -> Entry:
+    def entry(self, received: datetime) -> Entry | Removal:
+        """What the bank is to hold under the decision's key."""
+        # A clock that runs ahead must not make a decision that nobody can overrule.
+        decided_at = min(self.decided_at or received, received)
+        if self.decision == "withdraw":
+            hashed = self.overlay_sha256 and not self.overlay_text
+            key = f"{self.key}-{self.overlay_sha256}" if hashed else None
+            return Removal(
+                removed=key or entry_key(self.key, self.overlay_text), decided_at=decided_at
+            )
         quality = self.pdq_quality
         matchable = self.decision == "block" and (quality is None or quality >= MIN_QUALITY)
         captioned = self.overlay_text or self.overlay_sha256
@@ -129,8 +147,7 @@ class Feedback(BaseModel):
             version=2 if captioned else 1,
             sha256=self.key,
             decision=self.decision,
-            # A clock that runs ahead must not make a decision that nobody can overrule.
-            decided_at=min(self.decided_at or received, received),
+            decided_at=decided_at,
             moderator=self.moderator,
             labels=self.labels,
             pdq=self.pdq if matchable else None,

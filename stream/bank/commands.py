@@ -7,14 +7,16 @@ from contextlib import aclosing
 from datetime import UTC, datetime
 from itertools import islice
 
-from memetag.models.bank.entry import PDQ_KEY, Entry, Removal, entry_key, image_of, rank
+from memetag.models.bank.entry import Entry, Removal, entry_key
 from memetag.models.bank.feedback import Feedback
+from memetag.models.bank.history import HISTORY, BankRecord, Event, Tombstone, in_order
 from memetag.models.errors import BadPost, SetupError
-from memetag.stream.bank.replica import FORGOTTEN, REMOVED, Change, Decisions, inherit, subject
+from memetag.stream.bank.replica import FORGOTTEN, Decisions, event_in, key_of, subject
 from memetag.stream.kafka.clients import is_absent, new_producer
 from memetag.stream.kafka.outbox import TOO_LARGE, Outbox
 from memetag.stream.kafka.topics import describe_topics, partitions_of, read_topic
 from memetag.stream.settings import KafkaSettings
+from memetag.stream.wire.records import Record
 
 _CHANGES_AT_ONCE = 10_000
 
@@ -23,12 +25,22 @@ log = logging.getLogger(__name__)
 
 async def read(settings: KafkaSettings, keys: Iterable[str] | None = None) -> Decisions:
     """The bank as it stands, or only what bears on `keys` and on their images' other captions."""
-    decisions, wanted = Decisions(), None if keys is None else set(map(subject, keys))
-    async with aclosing(read_topic(settings, settings.bank_topic)) as records:
+    decisions = Decisions()
+    async with aclosing(_records(settings, keys)) as records:
         async for record in records:
-            if wanted is None or subject((record.key or b"").decode(errors="replace")) in wanted:
-                decisions.read(record)
+            decisions.read(record)
     return decisions
+
+
+async def history(settings: KafkaSettings, key: str) -> list[Event]:
+    """Every decision on an image and its captions, or on one caption or listed hash."""
+    decisions, events = Decisions(), []
+    async with aclosing(_records(settings, [key])) as records:
+        async for record in records:
+            decisions.read(record)
+            if (event := event_in(record)) and event.entry.startswith(key):
+                events.append(event)
+    return in_order(event for event in events if not decisions.is_forgotten(event))
 
 
 async def decide(settings: KafkaSettings, keys: Sequence[str], each: Iterable[Feedback]) -> None:
@@ -43,10 +55,10 @@ async def decide(settings: KafkaSettings, keys: Sequence[str], each: Iterable[Fe
 
         for given in each:
             entry = given.entry(now())
-            entry = inherit(entry, decisions.standing(entry.key))
-            if not decisions.apply(entry):
+            applied, records = decisions.decide(entry, given.moderator, given.reason)
+            if not applied:
                 raise SetupError(f"{entry.key} has a decision from the future: check the clocks.")
-            await Outbox(producer, settings).bank([entry])
+            await Outbox(producer, settings).bank(records)
             dated = given.model_copy(update={"sha256": given.key, "decided_at": entry.decided_at})
             try:
                 await send(dated)
@@ -59,7 +71,7 @@ async def decide(settings: KafkaSettings, keys: Sequence[str], each: Iterable[Fe
                 )
 
 
-async def write(settings: KafkaSettings, changes: Iterable[Change]) -> None:
+async def write(settings: KafkaSettings, changes: Iterable[BankRecord]) -> None:
     """To the bank alone: for removals, and for listed hashes, which name no image to look at."""
     await partitions_of(settings, [settings.bank_topic])
     remaining = iter(changes)
@@ -68,34 +80,39 @@ async def write(settings: KafkaSettings, changes: Iterable[Change]) -> None:
             await Outbox(producer, settings).bank(some)
 
 
-async def remove(settings: KafkaSettings, keys: Sequence[str], mark: str = REMOVED) -> list[str]:
+async def remove(
+    settings: KafkaSettings, keys: Sequence[str], moderator: str | None, reason: str | None
+) -> list[str]:
     """Gives the entries that there were. An image's sha256 stands for all its captions too.
 
     A key with no entry is marked all the same, against feedback on its way.
     """
-    decisions, moment = await read(settings, keys), now()
-
-    def removal(key: str) -> Removal:
-        standing = decisions.standing(key)  # whose author's clock may be ahead of ours
-        return Removal(
-            removed=key, decided_at=max(moment, standing.decided_at if standing else moment)
-        )
-
-    images = [key for key in keys if key == image_of(key) and not key.startswith(PDQ_KEY)]
-    captions = [entry.key for image in images for entry in decisions.bank.captions(image)]
-    entries = dict.fromkeys([*captions, *keys])
-    await write(settings, map(removal, [*entries, *(mark + image for image in images)]))
-    return [key for key in entries if decisions.bank.get(key)]
+    decisions = await read(settings, keys)
+    entries = _entries(decisions, keys)
+    moment = max([now(), *entries.values()])  # an entry's author's clock may be ahead of ours
+    removals = (Removal(removed=key, decided_at=moment) for key in keys)
+    decided = (decisions.decide(removal, moderator, reason) for removal in removals)
+    await write(settings, (record for _, records in decided for record in records))
+    return list(entries)
 
 
 async def forget(settings: KafkaSettings, sha256: str, *, use_bank: bool) -> int:
-    """Remove the entries, and keep what was sent until now out of exports. Counts the entries."""
+    """Erase entries and history, and keep earlier feedback out of exports. Counts the entries."""
     name = settings.bank_topic
     if await is_absent(settings, name):
         return 0
     if not use_bank and not await describe_topics(settings, [name]):
         return 0  # ACLs hide whether there is one, and the operator says that there is not
-    return len(await remove(settings, [sha256], FORGOTTEN))
+    decisions = await read(settings, [sha256])
+    entries, bare = _entries(decisions, [sha256]), decisions.standing(sha256)
+    moment = max([now(), *entries.values(), *([bare.decided_at] if bare else [])])
+    keys = dict.fromkeys([*entries, sha256, FORGOTTEN + sha256])
+    await write(settings, (Removal(removed=key, decided_at=moment) for key in keys))
+    # Workers erase what is written after that mark, and this is all that came before it.
+    async with aclosing(_records(settings, [sha256])) as records:
+        written = {key_of(record) async for record in records}
+    await write(settings, (Tombstone(key) for key in written if key.startswith(HISTORY)))
+    return len(entries)
 
 
 async def export(settings: KafkaSettings) -> AsyncGenerator[Feedback, None]:
@@ -128,6 +145,23 @@ def now() -> datetime:
     return moment.replace(microsecond=moment.microsecond // 1000 * 1000)
 
 
+async def _records(
+    settings: KafkaSettings, keys: Iterable[str] | None
+) -> AsyncGenerator[Record, None]:
+    wanted = None if keys is None else set(map(subject, keys))
+    async with aclosing(read_topic(settings, settings.bank_topic)) as records:
+        async for record in records:
+            if wanted is None or subject(key_of(record)) in wanted:
+                yield record
+
+
+def _entries(decisions: Decisions, keys: Iterable[str]) -> dict[str, datetime]:
+    """When each was decided, of the entries under these keys and on their images' captions."""
+    bank = decisions.bank
+    found = (entry for key in keys for entry in (*bank.captions(key), bank.get(key)))
+    return {entry.key: entry.decided_at for entry in found if entry}
+
+
 async def _feedback(
     settings: KafkaSettings, decisions: Decisions
 ) -> AsyncGenerator[Feedback, None]:
@@ -140,8 +174,7 @@ async def _feedback(
             except BadPost as problem:
                 log.debug("%s is among the dead letters: %s", record.source, problem)
                 continue
-            forgotten = decisions.standing(FORGOTTEN + feedback.key)
-            if not forgotten or rank(entry) > rank(forgotten):
+            if not decisions.is_forgotten(entry):
                 yield feedback
 
 

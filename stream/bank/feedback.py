@@ -12,12 +12,12 @@ from typing import NoReturn
 
 from aiokafka import TopicPartition, errors
 
-from memetag.models.bank.entry import image_of
+from memetag.models.bank.entry import Entry, image_of
 from memetag.models.bank.feedback import Feedback
 from memetag.models.errors import BadPost
 from memetag.models.post import Content, Source
 from memetag.stream import metrics
-from memetag.stream.bank.replica import Replica, inherit
+from memetag.stream.bank.replica import Replica
 from memetag.stream.inference.assessor import Assessor
 from memetag.stream.kafka.clients import record_at, to_record
 from memetag.stream.kafka.group import GroupConsumer
@@ -66,13 +66,14 @@ class FeedbackReader:
             metrics.FEEDBACK.labels("refused").inc()
             log.warning("Refused feedback: %s", problem, extra=record.for_log())
             return
-        if entry.overlay_sha256 and (seen := await self._assessor.recall(entry.key)):
-            entry = entry.with_caption(seen.text)
-        applied = await self._replica.write(inherit(entry, self._replica.standing(entry.key)))
+        if isinstance(entry, Entry) and entry.overlay_sha256:
+            seen = await self._assessor.recall(entry.key)
+            entry = entry.with_caption(seen and seen.text)
+        applied = await self._replica.write(entry, feedback.moderator, feedback.reason)
         if self._replica.incomplete(entry.key):
             await self._complete(entry.key, feedback, record.source)
         metrics.FEEDBACK.labels("applied" if applied else "stale").inc()
-        outcome = entry.decision if applied else "a later decision stands"
+        outcome = feedback.decision if applied else "a later decision stands"
         log.info("Feedback on %s: %s", entry.key, outcome, extra=record.for_log())
 
     async def look_at_images(self, consumer: KafkaConsumer) -> NoReturn:

@@ -5,6 +5,7 @@ time, which is kept: with only a tombstone, old feedback that came again would b
 
 The keys are SHA256 for an image, SHA256-HASH for one `overlay_text` on it, and pdq:HASH. Removing
 an image also voids the decisions on its captions until then, even those that have yet to arrive.
+The topic also holds each decision under a `history:` key, of which a worker keeps nothing.
 """
 
 import asyncio
@@ -17,7 +18,8 @@ from pydantic import ValidationError
 
 from memetag.models.assessment import Assessment
 from memetag.models.bank.bank import Bank
-from memetag.models.bank.entry import MIN_QUALITY, Entry, Removal, image_of, rank
+from memetag.models.bank.entry import MIN_QUALITY, PDQ_KEY, Entry, Removal, image_of, rank
+from memetag.models.bank.history import HISTORY, BankRecord, Event, Tombstone
 from memetag.models.errors import BadPost, DataError
 from memetag.models.features import Features
 from memetag.stream import metrics
@@ -42,6 +44,7 @@ class Decisions:
         self.bank = Bank(block_near_matches=block_near_matches)
         # Keys whose last record lost to another. Compaction would keep the loser.
         self.misordered: set[str] = set()
+        self.to_erase: set[str] = set()  # history that was written after its image was forgotten
         self._removed: dict[str, datetime] = {}
 
     def standing(self, key: str) -> Change | None:
@@ -65,9 +68,42 @@ class Decisions:
             self.bank.put(change)
         return True
 
+    def decide(
+        self, change: Change, moderator: str | None, reason: str | None
+    ) -> tuple[bool, list[BankRecord]]:
+        """Apply a moderator's decision. Gives whether it stands, and the records to write."""
+        changes = [change]
+        if isinstance(change, Entry):
+            changes = [inherit(change, self.standing(change.key))]
+        elif is_image(change.key):
+            captions = self.bank.captions(change.key)
+            keys = [entry.key for entry in captions if entry.decided_at <= change.decided_at]
+            changes = [*(Removal(removed=k, decided_at=change.decided_at) for k in keys), change]
+        records: list[BankRecord] = []
+        for each in changes:
+            # A listed hash, or an entry of an earlier release, has no history until it is replaced.
+            replaced = [Event.of(entry)] if (entry := self.bank.get(each.key)) else []
+            events = [*replaced, Event.of(each, moderator, reason)]
+            records += [event for event in events if not self.is_forgotten(event)]
+            if applied := self.apply(each):
+                records.append(each)
+        if isinstance(change, Removal) and is_image(change.key):
+            mark = Removal(removed=REMOVED + change.key, decided_at=change.decided_at)
+            records += [mark] if self.apply(mark) else []
+        return applied, records
+
+    def is_forgotten(self, decision: Event | Change) -> bool:
+        moment = self._removed.get(FORGOTTEN + subject(decision.key))
+        return moment is not None and decision.decided_at <= moment
+
     def read(self, record: Record) -> None:
         """Take in the bank topic's next record."""
-        key = (record.key or b"").decode(errors="replace")
+        key = key_of(record)
+        if key.startswith(HISTORY):
+            event = event_in(record) if FORGOTTEN + subject(key) in self._removed else None
+            forgotten = event and self.is_forgotten(event)
+            (self.to_erase.add if forgotten else self.to_erase.discard)(key)
+            return
         if record.value is None:  # an operator's tombstone
             self.bank.remove(key)
             self._removed.pop(key, None)
@@ -117,10 +153,10 @@ class Replica(Decisions):
                 log.info("Caught up with the bank, which has %d entries", len(self.bank))
             await self._repair()
 
-    async def write(self, change: Change) -> bool:
+    async def write(self, change: Change, moderator: str | None, reason: str | None) -> bool:
         """It holds here at once, and elsewhere once it is read. False if it is outranked."""
-        if applied := self.apply(change):
-            await self._outbox.bank([change])
+        applied, records = self.decide(change, moderator, reason)
+        await self._outbox.bank(records)
         return applied
 
     def incomplete(self, key: str) -> Entry | None:
@@ -146,7 +182,8 @@ class Replica(Decisions):
     async def complete(self, sha256: str, seen: _Seen, *, overlaid: bool = False) -> None:
         """With `overlaid`, the words in `seen` are a post's own, and not the bare picture's."""
         for entry in self.completions(sha256, seen, overlaid=overlaid):
-            await self.write(entry)
+            if self.apply(entry):
+                await self._outbox.bank([entry])
 
     async def _behind(self, consumer: KafkaConsumer, ends: dict[TopicPartition, int]) -> bool:
         """Records behind an open transaction are lag. They cannot be read, so nothing waits."""
@@ -164,12 +201,35 @@ class Replica(Decisions):
     async def _repair(self) -> None:
         """Write again what a stale record came after. Every worker does, which does no harm."""
         keys, self.misordered = self.misordered, set()
-        await self._outbox.bank([c for key in keys if (c := self.standing(key))])
+        erased, self.to_erase = self.to_erase, set()
+        await self._outbox.bank([*filter(None, map(self.standing, keys)), *map(Tombstone, erased)])
+
+
+def key_of(record: Record) -> str:
+    return (record.key or b"").decode(errors="replace")
+
+
+def is_image(key: str) -> bool:
+    return key == image_of(key) and not key.startswith(PDQ_KEY)
 
 
 def subject(key: str) -> str:
     """What a record is about. All the keys that bear on one image have the same subject."""
-    return image_of(key.removeprefix(REMOVED).removeprefix(FORGOTTEN))
+    return image_of(key.removeprefix(REMOVED).removeprefix(FORGOTTEN).removeprefix(HISTORY))
+
+
+def event_in(record: Record) -> Event | None:
+    """The decision that a record of the bank topic tells of, if it is sound."""
+    key = key_of(record)
+    if not record.value or key.startswith((REMOVED, FORGOTTEN)):
+        return None
+    try:
+        if key.startswith(HISTORY):
+            return Event.model_validate_json(record.value)
+        return Event.of(_parse(key, record.value))
+    except (DataError, ValidationError):
+        log.warning("A damaged record is left out of the history", extra=record.for_log())
+        return None
 
 
 def inherit(entry: Entry, standing: Change | None) -> Entry:

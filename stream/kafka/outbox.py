@@ -9,7 +9,7 @@ from typing import NamedTuple
 from aiokafka import AIOKafkaProducer, errors
 from pydantic_core import to_json
 
-from memetag.models.bank.entry import Entry, Removal
+from memetag.models.bank.history import BankRecord
 from memetag.models.errors import SetupError
 from memetag.models.verdict import FLAGGED, Verdict
 from memetag.stream import metrics
@@ -42,9 +42,6 @@ class Outbox:
             everything.append(message)
             if verdict.decision in FLAGGED:
                 flagged.append(message)
-            if verdict.error:
-                await self.dead_letter(record, id=verdict.id, **dict(verdict.error))
-                log.warning("Dead-lettered a post: %s", verdict.error.code, extra=record.for_log())
         # The verdicts go last, so whoever sees one can count on finding the rest.
         await self._must_send(self._topics.flagged_topic, flagged)
         await self._must_send(self._topics.verdicts_topic, everything)
@@ -53,12 +50,19 @@ class Outbox:
             for verdict, record in judged:
                 log.debug("Judged a post: %s", verdict.decision, extra=record.for_log())
 
+    async def dead_letter_post(self, verdict: Verdict, record: Record) -> None:
+        """If any of it failed. Call it before `publish`, so that a verdict's letter is there."""
+        if failure := verdict.failure:
+            await self.dead_letter(record, id=verdict.id, **dict(failure))
+            metrics.DEAD_LETTERS.labels(failure.code).inc()
+            log.warning("Dead-lettered a post: %s", failure.code, extra=record.for_log())
+
     async def retry(self, record: Record, history: History) -> bool:
         """False if the record is too large for the retry topic."""
         message = _Message(record.key, record.value, history.headers(record.headers))
         return not await self._send(self._topics.retries, [message])
 
-    async def bank(self, changes: Sequence[Entry | Removal]) -> None:
+    async def bank(self, changes: Sequence[BankRecord]) -> None:
         messages = [_Message(change.key.encode(), change.to_bytes()) for change in changes]
         await self._must_send(self._topics.bank_topic, messages)
 

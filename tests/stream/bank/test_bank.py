@@ -1,6 +1,7 @@
 """Moderators' decisions, from the feedback topic and the commands to two workers' verdicts."""
 
 import base64
+import getpass
 import hashlib
 import json
 import tempfile
@@ -16,6 +17,7 @@ from typer.testing import CliRunner
 
 from memetag.cli.main import application
 from memetag.models.bank.entry import Entry
+from memetag.models.bank.history import Event
 from memetag.models.errors import SetupError
 from memetag.trainer.data.database import FeatureStore
 
@@ -98,7 +100,8 @@ def feedback_committed(rig):
 
 def compacted(rig):
     """What compaction would leave."""
-    return {record.key().decode(): record.value() for record in rig.all_records("bank")}
+    last = {record.key().decode(): record.value() for record in rig.all_records("bank")}
+    return {key: value for key, value in last.items() if value is not None}
 
 
 def test_a_block_by_sha256_takes_the_picture_from_the_cache_and_covers_copies(rig):
@@ -320,6 +323,60 @@ def test_add_list_export_and_remove(rig, memetag, tmp_path):
     assert everywhere(rig, meme.image) == {"allow"}
     send(rig, sha256=meme.sha256, decision="block")  # a new decision
     becomes(rig, meme.image, "block")
+
+
+def history(memetag, image):
+    rows = map(json.loads, memetag("bank", "history", image, "--jsonl").stdout.splitlines())
+    return [(row["decision"], row["moderator"], row["reason"]) for row in rows]
+
+
+def test_an_appeal_withdraws_a_block_and_the_history_outlives_compaction(rig, memetag):
+    meme = Meme()
+    old = Entry(sha256=meme.sha256, decision="allow", decided_at=ago(30), moderator="m-0")
+    before = total(rig, "memetag_bank_entries")
+    rig.producer.produce(rig.topics["bank"], old.to_bytes(), meme.sha256)  # as 0.2.0 wrote it
+    until(lambda: total(rig, "memetag_bank_entries") == before + 2)
+    block = {"image": meme.image, "decision": "block", "decided_at": ago(20), "moderator": "m-1"}
+    send(rig, **block, reason="a slur")
+    becomes(rig, meme.copy, "block")
+    send(rig, sha256=meme.sha256, decision="withdraw", moderator="m-2", reason="satire")
+    becomes(rig, meme.copy, "allow")
+    send(rig, **block, reason="a slur")  # a replay
+    assert everywhere(rig, meme.image) == {"allow"}
+    memetag("bank", "add", "block", meme.sha256, "--overlay-text=a caption", "--moderator=m-3")
+    memetag("bank", "remove", meme.sha256, "--moderator=m-4", "--reason=in\nerror\x1b[2J")
+
+    expected = [
+        ("allow", "m-0", None),
+        ("block", "m-1", "a slur"),
+        ("withdraw", "m-2", "satire"),
+        ("block", "m-3", None),
+        *[("withdraw", "m-4", "in\nerror\x1b[2J")] * 2,  # the picture, and its caption
+    ]
+    assert history(memetag, meme.sha256) == expected
+    table = memetag("bank", "history", meme.sha256).stdout
+    assert len(table.splitlines()) == 7 and "satire" in table and "\x1b" not in table
+    with Rig(rig.stack) as later:
+        for key, value in compacted(rig).items():
+            later.producer.produce(later.topics["bank"], value, key)
+        later.flush()
+        arguments = ["bank", "history", meme.sha256, *later.flags()]
+        assert CliRunner().invoke(application(arguments), arguments).stdout == table
+
+
+def test_forget_erases_the_history_even_if_it_is_written_late(rig, stack, memetag, tmp_path):
+    meme, then = Meme(), ago(5)
+    block = {"sha256": meme.sha256, "decision": "block", "decided_at": then, "reason": "private"}
+    send(rig, **block)
+    memetag("bank", "remove", meme.sha256, "--reason=private")
+    assert history(memetag, meme.sha256)[1] == ("withdraw", getpass.getuser(), "private")
+    memetag("forget", meme.sha256, f"--redis-url={stack.redis.url}", f"--cache-dir={tmp_path}")
+    late = Event(entry=meme.sha256, decision="allow", decided_at=then, reason="private")
+    rig.producer.produce(rig.topics["bank"], late.to_bytes(), late.key)
+    rig.flush()
+    send(rig, **block)
+    until(lambda: not any(b"private" in value for value in compacted(rig).values()))
+    assert "no decision" in memetag("bank", "history", meme.sha256, status=1).stderr
 
 
 def test_a_listed_hash_gives_review(rig, memetag, tmp_path):
