@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from memetag.models.assessment import Assessment
+from memetag.models.captions import Caption
 from memetag.models.features import Features
 from memetag.models.post import Content
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    content: Content
+    content: Content | Caption
     features: Features | None = None  # stored earlier; whatever they lack is computed
     # A "light" job that proves heavy is returned as `Heavy`, with little work done. A "heavy" one
     # runs on the caller's thread, so that it takes none of the pipeline's.

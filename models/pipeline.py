@@ -1,8 +1,8 @@
-"""The path of a post, from its bytes to its scores. Start at `Pipeline._assess`."""
+"""The path of a part or a caption, up to its scores. Start at `Pipeline._assess`."""
 
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from memetag.models.assessment import NO_CLASS, Assessment, GateResult
@@ -10,6 +10,7 @@ from memetag.models.budget import DETECTOR_SECONDS, Budget
 from memetag.models.bundles.bundle import Bundle
 from memetag.models.bundles.manifest import MEME, Needs
 from memetag.models.bundles.registry import chosen_bundle
+from memetag.models.captions import Caption
 from memetag.models.detectors import Detector, Finding, load_detector
 from memetag.models.encoders.encoder import Encoder, TextEncoder
 from memetag.models.errors import BadPost
@@ -20,9 +21,12 @@ from memetag.models.ocr.reader import Ocr
 from memetag.models.post import Content
 from memetag.models.runtime.device import Runtime, fingerprint
 from memetag.models.settings import ModelSettings
-from memetag.models.verdict import Judge
+from memetag.models.verdict import Judge, Judged
 
 _LONGEST_EVIDENCE = 400  # characters
+# Most sentences that seem to span a caption and a picture are two that have nothing to do with each
+# other. So their margins are lowered, by what `benchmarks/caption_spans.py` shows to be enough.
+SPAN_PENALTY = 1.5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +44,7 @@ class _Scored:
 
 
 class Pipeline:
-    """Safe to call from several threads. Each post has a thread to itself."""
+    """Safe to call from several threads. Each part has a thread to itself."""
 
     def __init__(
         self, bundle: Bundle, runtime: Runtime, judge: Judge, gate_sample_rate: float = 0
@@ -74,34 +78,38 @@ class Pipeline:
         heavy = all(job.lane == "heavy" for job in jobs)
         return list((map if heavy else self._pool.map)(self._outcome, jobs))
 
-    def submit(self, content: Content) -> Future[Assessment | BadPost]:
-        def assess() -> Assessment | BadPost:
-            outcome = self._outcome(Job(content=content))
-            return outcome if isinstance(outcome, BadPost) else outcome.assessment
+    def submit(self, content: Content | Caption) -> Future[Assessment | BadPost]:
+        return self._pool.submit(self.result, content)
 
-        return self._pool.submit(assess)
+    def result(self, content: Content | Caption) -> Assessment | BadPost:
+        """On the caller's thread."""
+        outcome = self._outcome(Job(content=content))
+        return outcome if isinstance(outcome, BadPost) else outcome.assessment
 
     def assess_words(self, text: str) -> Assessment:
-        """Words with no picture, by the detectors that can do without one."""
+        """A picture's words with no picture, by the detectors that can do without one."""
         extraction = Extraction(Content(image=b""), self.runtime)
         features = Features(frames=(Frame(index=0, text=text),))
-        detectors = [
-            detector
-            for detector in self._needing("words")
-            if all(isinstance(encoder, TextEncoder) for encoder in detector.encoders)
-        ]
-        features, scored = _detect(detectors, extraction, features, [0])
-        return self._assessment(features, scored)
+        return self._assessment(*_detect(self._for_words_alone(), extraction, features, [0]))
+
+    def judge_caption(
+        self, caption: Caption, own: Assessment | BadPost, parts: Sequence[Judged], *, cached: bool
+    ) -> Judged:
+        """From its `own` result and its spans, which are short and take the caller's thread."""
+        spans = [self.result(span) for span in self.judge.spans(caption, own, parts)]
+        return self.judge.caption(caption, [own, *spans], parts, cached=cached and not spans)
 
     def _outcome(self, job: Job) -> Outcome | BadPost:
         try:
-            return self._assess(job)
+            if isinstance(job.content, Caption):
+                return self._assess_caption(job, job.content)
+            return self._assess(job, job.content)
         except BadPost as error:
             error.__cause__ = error.__context__ = None  # tracebacks would hold on to the image
             return error.with_traceback(None)
 
-    def _assess(self, job: Job) -> Outcome:
-        extraction = Extraction(job.content, self.runtime, light=job.lane == "light")
+    def _assess(self, job: Job, content: Content) -> Outcome:
+        extraction = Extraction(content, self.runtime, light=job.lane == "light")
         features = job.features or extraction.read(
             self.ocr, self.encoders("words"), self.encoders("picture")
         )
@@ -111,7 +119,7 @@ class Pipeline:
         features, by_picture = _detect(self._needing("picture"), extraction, features, every_frame)
         features, by_words = _detect(self._needing("words"), extraction, features, with_words)
         memes = self._past_gate(by_words, with_words)
-        scored = memes or (with_words if self._is_sampled(job.content) else [])
+        scored = memes or (with_words if self._is_sampled(content) else [])
         features, by_meme = _detect(self._needing("meme"), extraction, features, scored)
 
         counted, gated_out = (by_meme, []) if memes else ([], by_meme)
@@ -121,6 +129,23 @@ class Pipeline:
             encoded=features is not job.features,
             seconds=dict(extraction.watch.seconds),
         )
+
+    def _assess_caption(self, job: Job, caption: Caption) -> Outcome:
+        extraction = Extraction(Content(image=b""), self.runtime, light=job.lane == "light")
+        features = job.features or Features(frames=(Frame(index=0, text=caption.text),))
+        features, scored = _detect(self._for_words_alone(), extraction, features, [0], caption)
+        unjudged = ("text",) if caption.cut or not scored else ()
+        examined = replace(features, unexamined=features.unexamined + unjudged)
+        return Outcome(
+            features=features,
+            assessment=self._assessment(examined, scored),
+            encoded=features is not job.features,
+            seconds=dict(extraction.watch.seconds),
+        )
+
+    def _for_words_alone(self) -> list[Detector]:
+        detectors = self._needing("words")
+        return [d for d in detectors if all(isinstance(e, TextEncoder) for e in d.encoders)]
 
     def _needing(self, *needs: Needs) -> list[Detector]:
         return [detector for detector in self.detectors if detector.spec.needs in needs]
@@ -170,7 +195,11 @@ class Pipeline:
 
 
 def _detect(
-    detectors: Sequence[Detector], extraction: Extraction, features: Features, frames: list[int]
+    detectors: Sequence[Detector],
+    extraction: Extraction,
+    features: Features,
+    frames: list[int],
+    caption: Caption | None = None,
 ) -> tuple[Features, list[_Scored]]:
     """Each detector's scores for these frames, and the features with the vectors that it took."""
     scored = []
@@ -181,7 +210,10 @@ def _detect(
         with extraction.watch.stage(detector.spec.name):
             findings = detector.detect(chosen, budget)
         for frame, finding in zip(chosen, findings, strict=True):
-            scores = detector.scores(frame, finding)
+            if caption and caption.picture:
+                margins = {name: margin - SPAN_PENALTY for name, margin in finding.margins.items()}
+                finding = replace(finding, margins=margins)
+            scores = detector.scores(frame, finding, caption=bool(caption))
             scored.append(
                 _Scored(frame=frame, scores=scores, finding=finding, unexamined=budget.unexamined)
             )

@@ -1,4 +1,4 @@
-"""A post: one image to judge, and what its verdict must carry back."""
+"""A post: its parts and its caption, and what its verdict must carry back."""
 
 import binascii
 import hashlib
@@ -15,6 +15,8 @@ from memetag.models.errors import BadPost
 
 MAX_IMAGE_BYTES = 20 * 2**20
 MAX_TEXT_CHARS = 20_000
+MAX_PARTS = 20
+PARTS_LEFT_OUT = "parts"  # in `unexamined`, for a post with images that were not judged
 
 
 def check_size(image_bytes: int) -> None:
@@ -22,9 +24,13 @@ def check_size(image_bytes: int) -> None:
         raise BadPost("too_large", f"The image is over the limit of {MAX_IMAGE_BYTES >> 20} MB.")
 
 
-def check_text(text: str) -> None:
+def is_too_long(text: str) -> bool:
     # One character can spell out as 18, and a token can be as short as a byte.
-    if len(text) > MAX_TEXT_CHARS or len(normalize("NFKC", text).encode()) > 2 * MAX_TEXT_CHARS:
+    return len(text) > MAX_TEXT_CHARS or len(normalize("NFKC", text).encode()) > 2 * MAX_TEXT_CHARS
+
+
+def check_text(text: str) -> None:
+    if is_too_long(text):
         raise BadPost(
             "text_too_long",
             f"overlay_text is over {MAX_TEXT_CHARS:,} characters or {2 * MAX_TEXT_CHARS:,} bytes.",
@@ -54,7 +60,7 @@ class Source(BaseModel, frozen=True):
 
 @dataclass(frozen=True, kw_only=True)
 class Content:
-    """All that the models see of a post. Blank `overlay_text` means absent."""
+    """All that the models see of one part of a post. Blank `overlay_text` means absent."""
 
     image: bytes = field(repr=False)
     overlay_text: str | None = field(default=None, repr=False)
@@ -73,7 +79,7 @@ class Content:
 
 @dataclass(frozen=True, kw_only=True)
 class Envelope:
-    """The parts of a post that are copied to its verdict and never judged."""
+    """The fields of a post that are copied to its verdict and never judged."""
 
     id: str
     post_id: str | None = None

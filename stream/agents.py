@@ -5,41 +5,37 @@ Moderators' decisions come another way, so that they never wait behind posts: `b
 
 import asyncio
 import logging
-import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Coroutine, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Coroutine, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeVar
 
 from faust.types import StreamT
 from mode import CrashingSupervisor
 
-from memetag.models.assessment import Assessment
 from memetag.models.errors import BadPost
 from memetag.models.post import Content
-from memetag.models.verdict import Verdict
+from memetag.models.verdict import Judged, Verdict
 from memetag.stream import metrics
 from memetag.stream.bank.replica import Replica
 from memetag.stream.block_guard import BlockGuard
 from memetag.stream.inference.assessor import Assessed, Assessor
-from memetag.stream.inference.batching import Limiter, Slot
+from memetag.stream.inference.batching import Slot
 from memetag.stream.kafka.consumer import App, Delivery
 from memetag.stream.kafka.ledger import Partition, Shares, Ticket
 from memetag.stream.kafka.outbox import Outbox
+from memetag.stream.parts import Examined, Parts, Piece
 from memetag.stream.settings import WorkerSettings
-from memetag.stream.wire.links import CUT_SHORT, MAX_BACKOFF_SECONDS, Links, Unavailable, postponed
+from memetag.stream.wire.links import CROWDED, Links, postponed
 from memetag.stream.wire.parser import Link, ParsedPost, Parser
 from memetag.stream.wire.records import History, Record
 
-# Beside those in the models, enough to keep them fed, and few enough to finish within a drain.
-_MORE_SLOTS = 16
-_HEAVY_SLOTS = 1024
 _OPEN_RECORDS = 1024
-_IMAGE_BYTES_IN_HAND = 48 * 2**20
-_IMAGE_BYTES_FOR_EACH_THREAD = 4 * 2**20  # a phone's photo
+_NOT_RETRIED = BadPost("url_unavailable", "The download failed; the post is too large to retry.")
 
 log = logging.getLogger(__name__)
+_Result = TypeVar("_Result")
 
 
 def faust_app(settings: WorkerSettings, posts: "Posts") -> App:
@@ -68,49 +64,45 @@ class Posts:
     outbox: Outbox
 
     def __post_init__(self) -> None:
-        self._inference = inference = self.assessor.inference
+        self._inference = self.assessor.inference
         self._parser = Parser(self.settings)
         self._guard = BlockGuard(self.settings.max_block_rate)
-        slots = inference.capacity + max(inference.capacity, _MORE_SLOTS)
-        size = max(_IMAGE_BYTES_IN_HAND, inference.current.threads * _IMAGE_BYTES_FOR_EACH_THREAD)
-        self._slots, self._heavy_slots = Limiter(slots, size), Limiter(_HEAVY_SLOTS, size)
-        records, retries = max(_OPEN_RECORDS, 2 * slots), self.settings.retries
-        self.shares = Shares(records=records, total_bytes=size, retries_topic=retries)
+        self._parts = parts = Parts(self.links, self.assessor, self.replica)
+        records, retries = max(_OPEN_RECORDS, 2 * parts.slots), self.settings.retries
+        self.shares = Shares(records=records, total_bytes=parts.total_bytes, retries_topic=retries)
         self._in_order: defaultdict[Partition, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._in_hand: set[asyncio.Task[None]] = set()
-        self._downloads: set[asyncio.Timeout] = set()
+        self._in_hand: set[asyncio.Task[object]] = set()
 
-    async def moderate(self, post: ParsedPost, ticket: Ticket, slot: Slot) -> None:
-        """One post, from its parsed record to its published verdict. `slot` bounds its memory."""
-        content, cut_short = post.body, False
-        with slot:
-            # Download.
-            if isinstance(content, Link):
-                if not (downloaded := await self._download(post.record, content, ticket, slot)):
-                    return ticket.ledger.finish(ticket)  # it lives on in the retry topic
-                content, cut_short = downloaded
-            if isinstance(content, BadPost):
-                verdict = self._inference.current.judge.verdict(post.envelope, None, content)
-                return await self._publish([(verdict, post.record, ticket)])
+    async def moderate(
+        self, post: ParsedPost, ticket: Ticket, begun: Sequence[asyncio.Task[Examined]]
+    ) -> None:
+        """One post, from its parsed record to its published verdict."""
+        # Each part, and then the caption: download, Redis or the models (`Parts.examine`).
+        examined = [await each for each in begun]
+        # Match each against the bank, and apply the policy to it.
+        parts, caption = await self._judge(post, ticket, examined)
 
-            # Assess: from a copy in flight, from Redis, or by the models (`models/pipeline.py`).
-            if post.record.history and not post.record.history.failures:  # an operator's replay
-                self._inference.forgive(content)
-            assessed = await self.assessor.assess(content, partial(self._to_heavy, content, slot))
-            if cut_short and isinstance(found := assessed.result, Assessment):
-                found = found.model_copy(update={"unexamined": (*found.unexamined, CUT_SHORT)})
-                assessed = replace(assessed, result=found)
+        # With a link that may yet come, the post lives on in the retry topic.
+        history = _with_links(post, examined)
+        if history and any(each.waiting for each in examined):
+            if _is_news(post, examined):
+                history = await self._announce(post, history, parts, caption)
+            failed = any(each.waiting == "failed" for each in examined)
+            if await self.outbox.retry(post.record, postponed(history) if failed else history):
+                return ticket.ledger.finish(ticket)
+            parts, caption = await self._judge(post, ticket, list(map(_given_up, examined)))
 
-            # If the bank blocks these bytes alone, give it the hash and words that find copies.
-            elif self.replica.completions(content.sha256, assessed.result):
-                await self._complete_bank(content, assessed)
+        # Combine: the worst decides.
+        verdict = self._verdict(post, parts, caption)
 
-        # Match the bank, apply the policy, publish, and let the offset be committed.
-        verdict = self._verdict(post, content, assessed)
-        return await self._publish([(verdict, post.record, ticket)])
+        # Publish, and let the offset be committed.
+        if verdict.failure:
+            await self.outbox.dead_letter_post(verdict, replace(post.record, history=history))
+        await self._publish_if_new(verdict, post.record, history)
+        return ticket.ledger.finish(ticket)
 
     async def admit(self, fetched: Sequence[tuple[Record, Ticket]]) -> None:
-        """Start on one partition's records, each once it has a slot.
+        """Start on one partition's records, each part once it has a slot.
 
         They start in order, so what a drain leaves has no verdicts among it to be repeated.
         Reposts that come together are answered together, since a task costs more than they do.
@@ -119,8 +111,8 @@ class Posts:
         async with self._in_order[partition]:
             if ledger.closed:
                 return  # they go to their partition's next owner
-            posts = [(self._parse(record), ticket) for record, ticket in fetched]
-            keys = [post.body.key for post, _ in posts if isinstance(post.body, Content)]
+            posts = [(await self._parse(record), ticket) for record, ticket in fetched]
+            keys = [part.key for post, _ in posts for part in _inline(post)]
             stored = await self.assessor.stored(keys) if len(keys) > 1 else {}
             reposts: list[tuple[Verdict, Record, Ticket]] = []
             for post, ticket in posts:
@@ -129,8 +121,7 @@ class Posts:
                 if verdict := self._repost(post, stored):
                     reposts.append((verdict, post.record, ticket))
                 if reposts and (not verdict or ticket is posts[-1][1]):
-                    metrics.CACHE.labels("scores").inc(len(reposts))
-                    self._start(self._publish(reposts))
+                    self._start(self._publish_reposts(reposts))
                     reposts = []
                 if not verdict:
                     await self._begin(post, ticket)
@@ -138,104 +129,144 @@ class Posts:
 
     async def drain(self) -> None:
         """With the ledger closed, finish the posts in hand. What is late is left for redelivery."""
-        for download in self._downloads:
-            if not download.expired():
-                download.reschedule(0)
-        if self._in_hand:
-            _, late = await asyncio.wait(self._in_hand, timeout=self.settings.drain_timeout)
-            if late:
-                log.warning("%d posts were not finished in time, and will come again", len(late))
-                for task in late:
-                    task.cancel()
-                await asyncio.wait(late)
+        self._parts.interrupt_downloads()
+        try:
+            async with asyncio.timeout(self.settings.drain_timeout):
+                while self._in_hand:  # a post in hand may yet start on its caption's spans
+                    await asyncio.wait(self._in_hand)
+        except TimeoutError:
+            log.warning("Some posts were not finished in time, and will come again")
+            for task in (late := list(self._in_hand)):
+                task.cancel()
+            await asyncio.gather(*late, return_exceptions=True)
 
-    def _parse(self, record: Record) -> ParsedPost:
+    async def _parse(self, record: Record) -> ParsedPost:
         if record.source.topic == self.settings.retries and (history := History.read(record)):
             record = history.restore(record)
-        return self._parser.parse(record)
+        return await self._parser.parse(record)
 
-    def _repost(self, post: ParsedPost, stored: dict[str, Assessed]) -> Verdict | None:
+    def _repost(self, post: ParsedPost, stored: Mapping[str, Assessed]) -> Verdict | None:
         """The verdict, if that is all that the post needs."""
-        if not isinstance(content := post.body, Content) or not (known := stored.get(content.key)):
-            return None
-        outdated = known.bundle is not self._inference.current
-        if outdated or self.replica.completions(content.sha256, known.result):
-            return None
-        return self._verdict(post, content, known)
+        parts = []
+        for content in _inline(post):
+            known = stored.get(content.key)
+            if not known or known.bundle is not self._inference.current:
+                return None
+            if self.replica.completions(content.sha256, known.result):
+                return None
+            parts.append(self._part(known, content.sha256, content.overlay_text))
+        return self._verdict(post, parts, None) if parts else None
 
     async def _begin(self, post: ParsedPost, ticket: Ticket) -> None:
-        slot = Slot()  # empty for a link, until its image has come
-        if isinstance(post.body, Content):
-            slot = await self._slots.acquire(len(post.body.image), ticket.partition)
-        if ticket.ledger.closed:
-            slot.close()
-        else:
-            self._start(self.moderate(post, ticket, slot))
+        begun = []
+        for piece in (*post.parts, post.caption) if post.caption else post.parts:
+            slot = await self._parts.slot_for(piece, ticket)
+            if ticket.ledger.closed:
+                return slot.close()  # Redis keeps what is begun for the partition's next owner
+            begun.append(self._examine(piece, post, ticket, slot))
+        self._start(self.moderate(post, ticket, begun))
+        return None
 
-    def _start(self, work: Coroutine[None, None, None]) -> None:
+    def _examine(
+        self, piece: Piece, post: ParsedPost, ticket: Ticket, slot: Slot
+    ) -> asyncio.Task[Examined]:
+        task = self._start(self._parts.examine(piece, post.record, ticket, slot))
+        task.add_done_callback(lambda _: slot.close())
+        return task
+
+    def _start(self, work: Coroutine[None, None, _Result]) -> asyncio.Task[_Result]:
         task = self.tasks.create_task(work)
         self._in_hand.add(task)
         task.add_done_callback(self._in_hand.discard)
+        return task
 
-    async def _to_heavy(self, content: Content, slot: Slot) -> None:
-        """A post that proves heavy changes slots, so that others go on while it waits."""
-        heavy = await self._heavy_slots.acquire(len(content.image))
-        slot.close()
-        slot.push(heavy)
+    async def _judge(
+        self, post: ParsedPost, ticket: Ticket, examined: Sequence[Examined]
+    ) -> tuple[list[Judged], Judged | None]:
+        images = examined[: len(post.parts)]
+        parts = [self._part(each.assessed, each.sha256, each.overlay_text) for each in images]
+        if not post.caption:
+            return parts, None
+        own = examined[-1].assessed
+        if isinstance(post.caption, BadPost):
+            return parts, self._part(own, None, None)
+        judge = own.bundle.judge
+        spans = [
+            self._examine(span, post, ticket, await self._parts.slot_for(span, ticket))
+            for span in judge.spans(post.caption, own.result, parts)
+        ]
+        found = [own, *[(await span).assessed for span in spans]]
+        judged = partial(judge.caption, cached=all(each.cached for each in found))
+        results = [each.result for each in found]
+        return parts, judged(post.caption, results, parts, bank=self.replica.bank.match)
 
-    async def _complete_bank(self, content: Content, assessed: Assessed) -> None:
-        overlaid = bool(content.overlay_text)
-        await self.replica.complete(content.sha256, assessed.result, overlaid=overlaid)
-        if overlaid and (block := self.replica.incomplete(content.sha256)) and block.text is None:
-            bare = await self.assessor.assess(Content(image=content.image))
-            await self.replica.complete(content.sha256, bare.result)
+    def _part(self, assessed: Assessed, sha256: str | None, overlay_text: str | None) -> Judged:
+        judge, result = assessed.bundle.judge, assessed.result
+        match = self.replica.bank.match(sha256, result, overlay_text)
+        return judge.part(sha256, overlay_text, result, cached=assessed.cached, match=match)
 
-    def _verdict(self, post: ParsedPost, content: Content, assessed: Assessed) -> Verdict:
-        judge, result, holds = assessed.bundle.judge, assessed.result, self._guard.holds
-        match = self.replica.bank.match(content.sha256, result, content.overlay_text)
-        return judge.verdict(
-            post.envelope, content, result, cached=assessed.cached, match=match, holds=holds
-        )
+    def _verdict(
+        self, post: ParsedPost, parts: Sequence[Judged], caption: Judged | None
+    ) -> Verdict:
+        judge, holds = self._inference.current.judge, self._guard.holds
+        if post.problem:
+            return judge.verdict(post.envelope, None, post.problem)
+        return judge.combine(post.envelope, parts, caption, unexamined=post.unexamined, holds=holds)
 
-    async def _publish(self, judged: Sequence[tuple[Verdict, Record, Ticket]]) -> None:
+    async def _announce(
+        self, post: ParsedPost, history: History, parts: Sequence[Judged], caption: Judged | None
+    ) -> History:
+        """Harm does not wait for a link: its verdict goes out now, and a later one revises it."""
+        if not any(j and j.part.decision in ("review", "block") for j in (*parts, caption)):
+            return history
+        verdict = self._verdict(post, parts, caption)
+        await self._publish_if_new(verdict, post.record, history)
+        return history.model_copy(update={"verdict_id": verdict.verdict_id})
+
+    async def _publish_if_new(
+        self, verdict: Verdict, record: Record, history: History | None
+    ) -> None:
+        if history and (announced := history.verdict_id):
+            if verdict.verdict_id == announced:
+                return
+            verdict = verdict.model_copy(update={"revises": announced})
+        await self.outbox.publish([(verdict, record)])
+
+    async def _publish_reposts(self, judged: Sequence[tuple[Verdict, Record, Ticket]]) -> None:
+        metrics.CACHE.labels("scores").inc(sum(len(verdict.parts) for verdict, *_ in judged))
         await self.outbox.publish([(verdict, record) for verdict, record, _ in judged])
         for *_, ticket in judged:
             ticket.ledger.finish(ticket)
 
-    async def _download(
-        self, record: Record, link: Link, ticket: Ticket, slot: Slot
-    ) -> tuple[Content | BadPost, bool] | None:
-        """The image and whether it is cut short. Or None, with the post in the retry topic."""
-        history = record.history or History.start(record)
 
-        async def take_slot(size: int) -> None:
-            slot.push(await self._slots.acquire(size, ticket.partition))
+def _inline(post: ParsedPost) -> list[Content]:
+    """The parts of a post that has only images, and all of them in its record."""
+    images = [part for part in post.parts if isinstance(part, Content)]
+    return images if len(images) == len(post.parts) and not post.caption else []
 
-        try:
-            async with self._until_drain(ticket):
-                # Capped, in case the clock of the worker that set it runs ahead.
-                await asyncio.sleep(min((history.due or 0) - time.time(), MAX_BACKOFF_SECONDS))
-                image, cut_short = await self.links.download(link.url, history, take_slot)
-                return Content(image=image, overlay_text=link.overlay_text), cut_short
-        except BadPost as problem:
-            return problem, False
-        except Unavailable as failure:
-            history = postponed(history, failure)
-            extra = record.for_log(seldom=True)
-            log.warning("Downloads are failing, and will be retried: %s", failure, extra=extra)
-        except TimeoutError:
-            log.debug("Handing on a download that the drain interrupted", extra=record.for_log())
-        if await self.outbox.retry(record, history):
-            return None
-        too_large = "The download failed; the post is too large to retry."
-        return BadPost("url_unavailable", too_large), False
 
-    @asynccontextmanager
-    async def _until_drain(self, ticket: Ticket) -> AsyncIterator[None]:
-        """Raises TimeoutError in a drain, so that a slow download never holds back a commit."""
-        async with asyncio.timeout(0 if ticket.ledger.closed else None) as download:
-            self._downloads.add(download)
-            try:
-                yield
-            finally:
-                self._downloads.discard(download)
+def _with_links(post: ParsedPost, examined: Sequence[Examined]) -> History | None:
+    """The history of a post that has links, with what has become of each."""
+    pieces = zip(post.parts, examined, strict=False)
+    if not (links := {p.name: e.link for p, e in pieces if isinstance(p, Link) and e.link}):
+        return None
+    return (post.record.history or History.start(post.record)).model_copy(update={"links": links})
+
+
+def _is_news(post: ParsedPost, examined: Sequence[Examined]) -> bool:
+    """Whether a link is failing, with more known of the post than any verdict has said."""
+    before = post.record.history
+    if before and before.verdict_id:
+        known = {link.sha256 for link in (before.links or {}).values()}
+        pieces = zip(post.parts, examined, strict=False)
+        return any(isinstance(p, Link) and e.sha256 and e.sha256 not in known for p, e in pieces)
+    # A link that only stood in line gets one more try first.
+    retried = bool(before and before.failures)
+    failed = [each.link for each in examined if each.waiting == "failed" and each.link]
+    return any(retried or link.code != CROWDED for link in failed)
+
+
+def _given_up(examined: Examined) -> Examined:
+    return (
+        Examined(replace(examined.assessed, result=_NOT_RETRIED)) if examined.waiting else examined
+    )

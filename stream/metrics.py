@@ -35,7 +35,7 @@ SHADOW_SCORE = Histogram(
 
 VERDICTS = Counter("memetag_verdicts", "Verdicts that the broker acknowledged.", ["decision"])
 GATE = Counter("memetag_gate", "Images with text, by the gate's answer.", ["result"])
-CACHE = Counter("memetag_cache_lookups", "Posts, by what was already known of them.", ["result"])
+CACHE = Counter("memetag_cache_lookups", "Images and captions, by what was known.", ["result"])
 CACHE_ERRORS = Counter("memetag_cache_errors", "Failed Redis calls and bad entries.", ["cause"])
 DEAD_LETTERS = Counter("memetag_dead_letters", "Dead letters.", ["cause"])
 RETRIES = Counter("memetag_url_retries", "Failed downloads that will be tried again.")
@@ -102,19 +102,19 @@ def count(verdicts: Sequence[Verdict], publishing_seconds: float) -> None:
     STAGE.labels("publish").observe(publishing_seconds)
     for decision, number in collections.Counter(v.decision for v in verdicts).items():
         VERDICTS.labels(decision).inc(number)
-    for is_meme, number in collections.Counter(v.is_meme for v in verdicts).items():
+    parts = [(part, verdict.model) for verdict in verdicts for part in verdict.parts]
+    for is_meme, number in collections.Counter(part.is_meme for part, _ in parts).items():
         if is_meme is not None:
             GATE.labels("meme" if is_meme else "not_meme").inc(number)
     for verdict in verdicts:
         if (latency := age(verdict.posted_at, verdict.judged_at)) is not None:
             LATENCY.observe(latency)
-        if verdict.error:
-            DEAD_LETTERS.labels(verdict.error.code).inc()
         if verdict.match:
             BANK_MATCHES.labels(verdict.match.decision).inc()
-        for name, score in verdict.scores:
+    for part, model in parts:
+        for name, score in part.scores:
             if score is not None:
-                _scores(name, verdict.model).observe(score)
+                _scores(name, model).observe(score)
 
 
 def count_outcome(outcome: Outcome, policy: Policy) -> None:

@@ -14,9 +14,12 @@ MAX_MESSAGE_BYTES = MAX_RECORD_BYTES + 2**20  # with its key and headers
 
 _HOST = r"(\[[0-9a-f:.]+\]|[a-z0-9_][a-z0-9_.-]*)"
 _PORT = r"(:(?P<port>\d{1,5}))?"
+_STEP = r"(\*|(?!\s|-\d+(\.|$))[^.*\[\]]+(?<!\s))"
+_PATH = re.compile(rf"(?![$/]){_STEP}(\.{_STEP})*")
 
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,240}$")]
-JsonPath = Annotated[str, Field(pattern=r"^[^.$][^.]*(\.[^.]+)*$")]
+# With no user name or password in it, and so safe to show.
+Url = Annotated[str, Field(pattern=rf"(?i)^https?://{_HOST}(:\d{{1,5}})?(/[!-~]*)?$")]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Days = Annotated[float, Field(gt=0, le=36_500)]
@@ -86,7 +89,31 @@ class TopicSettings(Settings):
         return self
 
 
-class KafkaSettings(TopicSettings):
+class OAuthSettings(Settings):
+    oauth_token_url: Url | None = Field(
+        default=None, description="An OIDC provider's token endpoint, for client credentials."
+    )
+    oauth_client_id: str | None = Field(default=None, description="The client's id there.")
+    oauth_client_secret: SecretStr | None = Field(default=None, description="Its secret.")
+    oauth_scope: str | None = Field(default=None, description="The scope to ask for.")
+    oauth_audience: str | None = Field(default=None, description="The audience to ask for.")
+    oauth_ca_file: FilePath | None = Field(
+        default=None, description="PEM authorities to trust there. By default, the system's."
+    )
+
+    @model_validator(mode="after")
+    def _oauth_client(self) -> Self:
+        given = (self.oauth_token_url, self.oauth_client_id, self.oauth_client_secret)
+        if any(given) and not all(given):
+            raise ValueError(
+                "Give all of --oauth-token-url, --oauth-client-id and --oauth-client-secret."
+            )
+        if _in_clear(self.oauth_token_url):
+            raise ValueError("--oauth-token-url would send the secret in clear: use https.")
+        return self
+
+
+class KafkaSettings(OAuthSettings, TopicSettings):
     brokers: str = Field(
         default="127.0.0.1:9092", description="Kafka's HOST:PORT; several with commas."
     )
@@ -103,15 +130,28 @@ class KafkaSettings(TopicSettings):
         default=None, description="Its PEM key, if that is a separate file."
     )
     kafka_key_password: SecretStr | None = Field(default=None, description="The key's password.")
-    kafka_sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512"] = Field(
-        default="PLAIN", description="How to log in, when there is a user name."
+    kafka_sasl_mechanism: Literal["PLAIN", "SCRAM-SHA-256", "SCRAM-SHA-512", "OAUTHBEARER"] = Field(
+        default="PLAIN",
+        description="How to log in. OAUTHBEARER takes --oauth-token-url or --kafka-aws-region, "
+        "and the others a user name.",
+    )
+    kafka_aws_region: str | None = Field(
+        default=None,
+        pattern=r"^[a-z0-9-]+$",
+        description="Log in to Amazon MSK in this region, with the process's IAM credentials.",
+    )
+    kafka_sasl_extensions: str | None = Field(
+        default=None,
+        pattern=r"^[A-Za-z]+=[^,\s]+(,[A-Za-z]+=[^,\s]+)*$",
+        description="Sent with a token, as logicalCluster=lkc-1,identityPoolId=pool-2.",
     )
     kafka_username: str | None = Field(default=None, description="The SASL user name.")
     kafka_password: SecretStr | None = Field(
         default=None, description="The SASL password. Prefer the variable: flags show in `ps`."
     )
     kafka_cleartext_password: bool = Field(
-        default=False, description="Allow SASL PLAIN without TLS, which exposes the password."
+        default=False,
+        description="Allow PLAIN or OAUTHBEARER without TLS, which exposes the password or token.",
     )
 
     @property
@@ -132,11 +172,23 @@ class KafkaSettings(TopicSettings):
             raise ValueError("Give both --kafka-username and --kafka-password, or neither.")
         if self.kafka_key_file and not self.kafka_cert_file:
             raise ValueError("--kafka-key-file needs --kafka-cert-file.")
-        exposed = self.kafka_username and self.kafka_sasl_mechanism == "PLAIN" and not self.uses_tls
+        mechanism = self.kafka_sasl_mechanism
+        bearer = mechanism == "OAUTHBEARER"
+        if bearer and (self.kafka_username or not (self.oauth_token_url or self.kafka_aws_region)):
+            raise ValueError(
+                "OAUTHBEARER takes --oauth-token-url or --kafka-aws-region, and no "
+                "--kafka-username."
+            )
+        if not bearer and (self.kafka_aws_region or self.kafka_sasl_extensions):
+            raise ValueError(
+                "--kafka-aws-region and --kafka-sasl-extensions need --kafka-sasl-mechanism "
+                "OAUTHBEARER."
+            )
+        exposed = (bearer or (self.kafka_username and mechanism == "PLAIN")) and not self.uses_tls
         if exposed and not self.kafka_cleartext_password:
             raise ValueError(
-                "SASL PLAIN without TLS sends the password in clear: add --kafka-tls, or accept "
-                "that with --kafka-cleartext-password."
+                f"SASL {mechanism} without TLS sends the login in clear: add --kafka-tls, or "
+                "accept that with --kafka-cleartext-password."
             )
         return self
 
@@ -158,18 +210,38 @@ class LayoutSettings(Settings):
 
 
 class FieldSettings(Settings):
-    """Where a JSON post keeps each field: keys and list positions, joined with dots."""
+    """Where a post keeps each field: keys, list positions or * for every item, joined with dots."""
 
-    id_path: JsonPath = Field(default="id", description="Where JSON posts keep id, as a.b.0.c.")
-    post_id_path: JsonPath = Field(default="post_id", description="The same for post_id.")
-    image_base64_path: JsonPath = Field(
-        default="image_base64", description="The same for image_base64."
+    id_path: str = Field(default="id", description="Where JSON posts keep id, as a.b.0.c.")
+    post_id_path: str = Field(default="post_id", description="The same for post_id.")
+    image_base64_path: str = Field(
+        default="image_base64", description="The same for image_base64; a.*.b takes each item."
     )
-    image_url_path: JsonPath = Field(default="image_url", description="The same for image_url.")
-    overlay_text_path: JsonPath = Field(
-        default="overlay_text", description="The same for overlay_text."
-    )
-    metadata_path: JsonPath = Field(default="metadata", description="The same for metadata.")
+    image_url_path: str = Field(default="image_url", description="The same for image_url.")
+    overlay_text_path: str = Field(default="overlay_text", description="The same for overlay_text.")
+    caption_path: str = Field(default="caption", description="The same for caption.")
+    metadata_path: str = Field(default="metadata", description="The same for metadata.")
+
+    @field_validator("image_base64_path", "image_url_path", "overlay_text_path")
+    @classmethod
+    def _path(cls, path: str) -> str:
+        if not _PATH.fullmatch(path):
+            raise ValueError("join keys, list positions or * with dots, as in media.*.url")
+        return path
+
+    @field_validator("id_path", "post_id_path", "caption_path", "metadata_path")
+    @classmethod
+    def _path_to_one(cls, path: str) -> str:
+        if "*" in path or not _PATH.fullmatch(path):
+            raise ValueError("join keys and list positions with dots, as in a.b.0.c, with no *")
+        return path
+
+    @model_validator(mode="after")
+    def _words_for_each_image(self) -> Self:
+        lists = {path.count("*") for path in (self.image_base64_path, self.image_url_path)}
+        if self.overlay_text_path.count("*") not in {0, *lists}:
+            raise ValueError("--overlay-text-path needs as many * as the path of its images.")
+        return self
 
 
 class LinkSettings(Settings):
@@ -269,6 +341,12 @@ class WorkerSettings(
     @property
     def topics_in_use(self) -> list[str]:
         return self.topics if self.use_bank else [self.posts_topic, *self.outputs]
+
+
+def _in_clear(url: str | None) -> bool:
+    """Whether what is sent there leaves this machine without TLS."""
+    elsewhere = r"(?i)http://(?!(localhost|127\.0\.0\.1|\[::1\])([:/]|$))"
+    return re.match(elsewhere, url or "") is not None
 
 
 def _is_address(text: str) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from memetag.models.assessment import Assessment
 from memetag.models.budget import Heavy
+from memetag.models.captions import Caption
 from memetag.models.copies import Copies
 from memetag.models.errors import BadPost
 from memetag.models.features import Features
@@ -43,7 +44,7 @@ class Assessor:
         return await self._cache.get(key, self.inference.current)
 
     async def assess(
-        self, content: Content, when_heavy: Callable[[], Awaitable[None]] | None = None
+        self, content: Content | Caption, when_heavy: Callable[[], Awaitable[None]] | None = None
     ) -> Assessed:
         """Cancelling a call cancels those for its copies, so cancel all calls or none.
 
@@ -57,7 +58,9 @@ class Assessor:
                 await when_heavy()
             return await self._shared(content, heavy, sharing)
 
-    async def _shared(self, content: Content, heavy: Heavy | None, sharing: ExitStack) -> Assessed:
+    async def _shared(
+        self, content: Content | Caption, heavy: Heavy | None, sharing: ExitStack
+    ) -> Assessed:
         key = f"{'heavy' if heavy else 'light'}:{content.key}"
         work, is_copy = self._copies.share(key, lambda: create_task(self._find(content, heavy)))
         if not is_copy:
@@ -68,7 +71,7 @@ class Assessor:
             metrics.CACHE.labels("in_flight").inc()
         return replace(assessed, cached=True)
 
-    async def _find(self, content: Content, heavy: Heavy | None) -> Assessed:
+    async def _find(self, content: Content | Caption, heavy: Heavy | None) -> Assessed:
         bundle = self.inference.current
         known = await self._cache.get(content.key, bundle)
         if isinstance(known, Assessment):

@@ -15,6 +15,7 @@ from collections.abc import Awaitable, Callable
 from typing import NoReturn
 
 from memetag.models.budget import HEAVY_MEMORY
+from memetag.models.captions import Caption
 from memetag.models.errors import BadPost, BundleError, SetupError
 from memetag.models.job import Job, Outcome
 from memetag.models.post import Content
@@ -118,7 +119,7 @@ class Inference:
             log.debug("The shadow failed: %s", failure)
             return None
 
-    def forgive(self, content: Content) -> None:
+    def forgive(self, content: Content | Caption) -> None:
         self._blamed.pop(content.key, None)
 
     async def run(self, switch: Switch) -> NoReturn:
@@ -162,8 +163,9 @@ class Inference:
                 await self._try_alone(suspect, switch)
                 return
             content = suspect.item.content
-            log.warning("The image %s makes the models fail: %s", content.sha256, failure)
-            blame = BadPost(failure.code, f"The image makes the models fail: {failure}.")
+            kind = "caption" if isinstance(content, Caption) else "image"
+            log.warning("The %s %s makes the models fail: %s", kind, content.sha256, failure)
+            blame = BadPost(failure.code, f"The {kind} makes the models fail: {failure}.")
             self._blamed[content.key] = blame
             if len(self._blamed) > _REMEMBERED:
                 del self._blamed[next(iter(self._blamed))]

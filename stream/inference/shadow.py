@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 
+from memetag.models.captions import Caption
 from memetag.models.job import Job, Outcome
 from memetag.models.post import Content
 from memetag.stream import metrics
@@ -18,7 +19,7 @@ class Shadow:
         self._tasks = tasks
         self._in_hand: Counter[str] = Counter()  # by shadow, since one that hangs never answers
 
-    def offer(self, content: Content, outcome: Outcome, bundle: LoadedBundle) -> None:
+    def offer(self, content: Content | Caption, outcome: Outcome, bundle: LoadedBundle) -> None:
         """Returns at once. A shadow that falls behind skips images, and delays none.
 
         It also skips those that it would have to decode again at a heavy post's cost.
@@ -34,7 +35,7 @@ class Shadow:
         self._tasks.create_task(self._compare(shadow.name, content, outcome, bundle))
 
     async def _compare(
-        self, offered_to: str, content: Content, outcome: Outcome, bundle: LoadedBundle
+        self, offered_to: str, content: Content | Caption, outcome: Outcome, bundle: LoadedBundle
     ) -> None:
         job = Job(content=content, features=outcome.features, lane="light")
         answer = await self._inference.assess_in_shadow(job)

@@ -35,7 +35,7 @@ _STEP_BYTES = 2**16
 # A link in line is a record in hand. Past these, a failing host's links wait in the retry topic,
 # so that the worker can go on fetching posts and other hosts' retries.
 _FIRST_TRIES_IN_LINE, _RETRIES_IN_LINE = 64, 2048
-CUT_SHORT, _CROWDED = "cut_short", "crowded"
+CUT_SHORT, CROWDED = "cut_short", "crowded"
 _CUT_RETRIES = 2
 _MAX_CREDIT = 32  # so many failures in a row outweigh any past
 _IN_MEMORY_BYTES = 256 * 2**10
@@ -101,7 +101,7 @@ class Links:
         While it waits for memory, a large image stays on disk and keeps its connection.
         """
         url = self._listed.check(link)
-        first_try = not history.failures or history.code == _CROWDED
+        first_try = not history.failures or history.code == CROWDED
         connections = self._first_tries if first_try else self._retries
         try:
             # Taken before the clock starts, so that waiting in line never counts as a timeout.
@@ -114,7 +114,7 @@ class Links:
                     file.seek(0)
                     return file.read(), cut_short
         except Crowded:
-            raise Unavailable(f"{url.raw_host} has too many links waiting", _CROWDED) from None
+            raise Unavailable(f"{url.raw_host} has too many links waiting", CROWDED) from None
         except Unavailable as failure:
             if self._overdue(history):
                 gave_up = f"{failure}; given up after {history.failures + 1} tries."
@@ -178,13 +178,13 @@ class Links:
         raise BadPost("url_rejected", f"image_url redirects over {MAX_REDIRECTS} times.")
 
 
-def postponed(history: History, failure: Unavailable) -> History:
+def postponed(history: History) -> History:
     """The history for the next try."""
     now, failures = time.time(), history.failures + 1
     wait = min(2 ** min(failures, 10), MAX_BACKOFF_SECONDS) * random.uniform(0.5, 1)
     metrics.RETRIES.inc()
     retry = {"failures": failures, "failing_since": history.failing_since or now, "due": now + wait}
-    return history.model_copy(update=retry | {"code": failure.code})
+    return history.model_copy(update=retry)
 
 
 def _check_status(response: aiohttp.ClientResponse) -> None:

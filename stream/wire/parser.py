@@ -1,29 +1,36 @@
 """From a record to a post. Whatever the bytes, the result is a post that can be given a verdict."""
 
+import hashlib
 import json
 import logging
 import math
 import re
 from bisect import bisect_left
 from codecs import BOM_UTF8
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, NamedTuple
+from itertools import islice
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 from pydantic_core import from_json, to_json
 
+from memetag.models.captions import Caption
 from memetag.models.errors import BadPost, first_problem
 from memetag.models.post import (
     DATA_URL,
+    MAX_PARTS,
     MAX_TEXT_CHARS,
+    PARTS_LEFT_OUT,
     Content,
     Envelope,
     check_size,
     check_text,
     from_base64,
+    visible,
 )
 from memetag.stream.settings import MAX_RECORD_BYTES, FieldSettings
+from memetag.stream.wire.paths import FieldPath, Item
 from memetag.stream.wire.records import Record
 
 # Ids and metadata are copied to the verdict, which must fit a topic's default limit of 1 MB.
@@ -39,21 +46,14 @@ _JSON_START = re.compile(rb"(\xef\xbb\xbf)?\s{0,4096}[{\[]")
 
 log = logging.getLogger(__name__)
 Id = Annotated[str, Field(max_length=MAX_ID_CHARS)]
+_Model = TypeVar("_Model", bound=BaseModel)
 
 
-class JsonPost(BaseModel):
-    """One image to judge. Unknown fields are ignored; null and "" mean absent."""
+class JsonImage(BaseModel):
+    """One image or clip of a post."""
 
-    model_config = ConfigDict(
-        title="Post",
-        strict=True,
-        json_schema_extra={"anyOf": [{"required": ["image_base64"]}, {"required": ["image_url"]}]},
-    )
+    model_config = ConfigDict(title="Image", strict=True)
 
-    id: Id | int | float | None = Field(default=None, description="By default, the record's key.")
-    post_id: Id | int | float | None = Field(
-        default=None, description="Groups the images of one post."
-    )
     image_base64: str | None = Field(
         default=None, description="Standard or URL-safe, or a data: URL. It wins over image_url."
     )
@@ -62,6 +62,26 @@ class JsonPost(BaseModel):
         default=None,
         description="The words in the picture. Replaces OCR.",
         json_schema_extra={"maxLength": MAX_TEXT_CHARS},
+    )
+
+
+class JsonPost(JsonImage):
+    """A post to judge. Unknown fields are ignored; null and "" mean absent."""
+
+    model_config = ConfigDict(
+        title="Post",
+        json_schema_extra={
+            "anyOf": [{"required": [n]} for n in ("image_base64", "image_url", "images", "caption")]
+        },
+    )
+
+    id: Id | int | float | None = Field(default=None, description="By default, the record's key.")
+    post_id: Id | int | float | None = Field(default=None, description="Copied to the verdict.")
+    images: list[JsonImage] | None = Field(
+        default=None, description=f"The post's parts. The first {MAX_PARTS} are judged."
+    )
+    caption: str | int | float | None = Field(
+        default=None, description="What the poster typed. It never replaces OCR."
     )
     metadata: dict[str, Any] | None = Field(default=None, description="Copied to the verdict.")
 
@@ -73,29 +93,54 @@ class Link:
     url: str = field(repr=False)
     overlay_text: str | None = field(default=None, repr=False)
 
+    @property
+    def name(self) -> str:
+        """For headers: it stays the same if the paths change, and gives away no signature."""
+        return hashlib.sha256(f"{self.url}\n{self.overlay_text}".encode()).hexdigest()[:16]
+
 
 class ParsedPost(NamedTuple):
+    """A part or a caption that cannot be read spoils only itself."""
+
     record: Record
     envelope: Envelope
-    body: Content | Link | BadPost
+    parts: Sequence[Content | Link | BadPost] = ()
+    caption: Caption | BadPost | None = None
+    unexamined: tuple[str, ...] = ()
+    problem: BadPost | None = None  # why none of it could be read
+
+
+_Body = tuple[Sequence[Content | Link | BadPost], Caption | BadPost | None, tuple[str, ...]]
+
+
+class ImagePaths(NamedTuple):
+    base64: FieldPath
+    url: FieldPath
+    overlay_text: FieldPath
+
+    def lacking(self, item: Item = ()) -> BadPost:
+        neither = f"{self.base64.at(item)} nor {self.url.at(item)}"
+        return BadPost("invalid_post", f"The post has neither {neither}.")
 
 
 class Parser:
     def __init__(self, settings: FieldSettings) -> None:
-        self._paths = {
-            name: getattr(settings, f"{name}_path").split(".") for name in JsonPost.model_fields
-        }
+        names = ("id", "post_id", "metadata", "caption", *JsonImage.model_fields)
+        self.paths = {name: FieldPath(getattr(settings, f"{name}_path")) for name in names}
+        own = ImagePaths(*(self.paths[name] for name in JsonImage.model_fields))
+        self._images = [own]
+        if (str(own.base64), str(own.url)) == ("image_base64", "image_url"):
+            listed = (FieldPath(f"images.*.{name}") for name in JsonImage.model_fields)
+            self._images.append(ImagePaths(*listed))
 
-    def parse(self, record: Record) -> ParsedPost:
+    async def parse(self, record: Record) -> ParsedPost:
         """A bad post keeps as much of its envelope as could be read."""
         key = _decode(record.key)
         fields: dict[str, Any] = {"id": key, "post_id": None, "metadata": None}
-        body: Content | Link | BadPost
         try:
-            body = self._read(record, fields)
-        except BadPost as problem:
-            # Its traceback would keep the parsed document alive for as long as the post is.
-            body = BadPost(problem.code, problem.message)
+            body, problem = await self._read(record, fields), None
+        except BadPost as error:
+            body, problem = ((), None, ()), _detached(error)
         envelope = Envelope(
             id=_identifier(fields["id"]) or _identifier(key) or str(record.source),
             post_id=_identifier(fields["post_id"]),
@@ -103,42 +148,96 @@ class Parser:
             posted_at=record.posted_at,
             source=record.source,
         )
-        return ParsedPost(record, envelope, body)
+        return ParsedPost(record, envelope, *body, problem)
 
-    def _read(self, record: Record, fields: dict[str, Any]) -> Content | Link:
+    async def document(self, value: bytes) -> JsonValue:
+        """Where bytes become what the paths are followed in. None for a raw image.
+
+        Raises BadPost.
+        """
+        return _load(value, "The post") if is_json(value) else None
+
+    async def _read(self, record: Record, fields: dict[str, Any]) -> _Body:
         """Puts each field into `fields` as it is found: JSON wins over headers and the key."""
         value = record.value or b""
         if record.headers:
             fields |= _headers(record)
         if not value:
             raise BadPost("empty_image", "The record has no value.")
-        if not is_json(value):
-            if len(record.key or b"") > _PLAIN_KEY_BYTES:
-                _validate(fields)
-            check_size(len(value))
-            return Content(image=value)
-
         try:
-            document = _load(value, "The post")
+            document = await self.document(value)
         except BadPost:
-            fields |= self._fields(_readable_start(value), ("id", "post_id"))
+            if is_json(value):
+                fields |= self._fields(_readable_start(value), ("id", "post_id"))
             raise
-        fields |= self._fields(document, self._paths)
-        post = _validate(fields)
-        check_text(post.overlay_text or "")
-        url = post.image_url or ""
-        if encoded := post.image_base64 or (DATA_URL.match(url) and url):
-            return Content(image=from_base64(encoded), overlay_text=post.overlay_text)
-        if len(url) > MAX_URL_CHARS:
-            raise BadPost("invalid_url", f"image_url is over {MAX_URL_CHARS} characters.")
-        if url:
-            return Link(url=url, overlay_text=post.overlay_text)
-        names = [".".join(self._paths[name]) for name in ("image_base64", "image_url")]
-        raise BadPost("invalid_post", f"The post has neither {names[0]} nor {names[1]}.")
+        if document is None:
+            if len(record.key or b"") > _PLAIN_KEY_BYTES:
+                _check_envelope(fields)
+            check_size(len(value))
+            return [Content(image=value)], None, ()
+
+        fields |= self._fields(document, ("id", "post_id", "metadata"))
+        _check_envelope(fields)
+        return self._body(document)
+
+    def _body(self, document: JsonValue) -> _Body:
+        parts: list[Content | Link | BadPost] = []
+        empty_list = left_out = False
+        for paths in self._images:
+            encoded, urls = paths.base64.find(document), paths.url.find(document)
+            empty_list |= encoded.empty_list or urls.empty_list
+            left_out |= encoded.left_out or urls.left_out
+            # By list and item, so that one item's link and bytes are one part.
+            images: dict[tuple[str, Item], dict[str, JsonValue]] = {}
+            for item, value in encoded.values.items():
+                images[paths.base64.list, item] = {"image_base64": value}
+            for item, value in urls.values.items():
+                images.setdefault((paths.url.list, item), {})["image_url"] = value
+            if not images:
+                continue
+            overlays, theirs = paths.overlay_text.find(document).values, paths.overlay_text.list
+            parallel = theirs not in (paths.base64.list, paths.url.list)
+            room = MAX_PARTS - len(parts)
+            for (listed, item), image in islice(images.items(), room):
+                overlay = overlays.get(item) if parallel or listed == theirs else None
+                parts.append(_part(image | {"overlay_text": overlay}) or paths.lacking(item))
+            left_out |= len(images) > room
+        caption = self._caption(document)
+        if not (parts or caption or empty_list):
+            raise self._images[0].lacking()
+        return parts, caption, (PARTS_LEFT_OUT,) if left_out else ()
+
+    def _caption(self, document: JsonValue) -> Caption | BadPost | None:
+        path = self.paths["caption"]
+        if (typed := path.value(document)) is None:
+            return None
+        if type(typed) not in (str, int, float):
+            return BadPost("invalid_post", f"{path} is not text.")
+        return Caption.of(str(typed))
 
     def _fields(self, document: JsonValue, names: Iterable[str]) -> dict[str, JsonValue]:
-        found = {name: _find(document, self._paths[name]) for name in names}
+        found = {name: self.paths[name].value(document) for name in names}
         return {name: value for name, value in found.items() if value not in (None, "")}
+
+
+def _part(fields: dict[str, JsonValue]) -> Content | Link | BadPost | None:
+    """None if it has no image."""
+    try:
+        image = _validate(JsonImage, fields)
+        check_text(image.overlay_text or "")
+        url = image.image_url or ""
+        if encoded := image.image_base64 or (DATA_URL.match(url) and url):
+            return Content(image=from_base64(encoded), overlay_text=image.overlay_text)
+    except BadPost as problem:
+        return _detached(problem)
+    if len(url) > MAX_URL_CHARS:
+        return BadPost("invalid_url", f"image_url is over {MAX_URL_CHARS} characters.")
+    return Link(url=url, overlay_text=visible(image.overlay_text)) if url else None
+
+
+def _detached(problem: BadPost) -> BadPost:
+    """Its traceback would keep the parsed document alive for as long as the post is."""
+    return BadPost(problem.code, problem.message)
 
 
 def _headers(record: Record) -> dict[str, JsonValue]:
@@ -148,7 +247,7 @@ def _headers(record: Record) -> dict[str, JsonValue]:
         if header := record.header(name):
             try:
                 value = _load(header, "It") if name == "metadata" else _decode(header)
-                _validate({name: value})
+                _check_envelope({name: value})
             except BadPost as problem:
                 extra = record.for_log(seldom=True)
                 log.warning("Left out a post's %s header: %s", name, problem.message, extra=extra)
@@ -181,16 +280,18 @@ def is_json(value: bytes) -> bool:
     return _JSON_START.match(value) is not None
 
 
-def _validate(fields: dict[str, Any]) -> JsonPost:
+def _validate(model: type[_Model], fields: dict[str, Any]) -> _Model:
     try:
-        post = JsonPost.model_validate(fields)
+        return model.model_validate(fields)
     except ValidationError as error:
         # Pydantic names the member of a union that failed, which means nothing to a poster.
         problem = first_problem(error).replace(".constrained-str", "")
         raise BadPost("invalid_post", f"{problem}.") from None
-    if post.metadata and not _fits(post.metadata):
+
+
+def _check_envelope(fields: dict[str, Any]) -> None:
+    if (metadata := _validate(JsonPost, fields).metadata) and not _fits(metadata):
         raise BadPost("invalid_post", f"metadata is over {MAX_METADATA_BYTES >> 10} KB.")
-    return post
 
 
 def _fits(metadata: object) -> bool:
@@ -205,17 +306,6 @@ def _identifier(value: object) -> str | None:
 def _decode(text: bytes | None) -> str | None:
     # Escapes, unlike replacement marks, keep two binary keys apart.
     return text[: 4 * MAX_ID_CHARS + 1].decode(errors="backslashreplace") if text else None
-
-
-def _find(node: JsonValue, path: list[str]) -> JsonValue:
-    for step in path:
-        if isinstance(node, dict):
-            node = node.get(step)
-        elif isinstance(node, list) and step.isdecimal() and int(step) < len(node):
-            node = node[int(step)]
-        else:
-            return None
-    return node
 
 
 def _load(text: bytes, what: str) -> JsonValue:

@@ -4,9 +4,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from pydantic_core import from_json, to_json
 
 from memetag.models.post import Source
 
@@ -57,6 +58,22 @@ class Record:
         return {**dict(self.source), "trace_id": self.trace_id, "seldom": seldom}
 
 
+class LinkState(BaseModel, frozen=True):
+    """What became of one of a post's links, so that a later try repeats no finished work."""
+
+    sha256: str | None = None  # once it has been downloaded
+    cut_short: bool | None = None
+    error: tuple[str, str] | None = None  # the code and message of a failure that will not pass
+    code: str | None = None  # of one that may pass, if the next try must know of it
+
+    @property
+    def is_judged(self) -> bool:
+        return bool(self.sha256) and not (self.error or self.cut_short)
+
+
+_FromHeader = BeforeValidator(lambda value: from_json(value) if isinstance(value, str) else value)
+
+
 class History(BaseModel, frozen=True, validate_by_name=True, allow_inf_nan=False):
     """Where a record first stood and what happened since. Each field is a `memetag.*` header."""
 
@@ -68,6 +85,9 @@ class History(BaseModel, frozen=True, validate_by_name=True, allow_inf_nan=False
     failures: int = Field(default=0, ge=0, alias="retry.failures")
     failing_since: float | None = Field(default=None, alias="retry.since")
     due: float | None = Field(default=None, alias="retry.due")
+    # Of the verdict that went out for the post's other parts while a link was failing.
+    verdict_id: str | None = Field(default=None, alias="retry.verdict_id")
+    links: Annotated[dict[str, LinkState] | None, _FromHeader] = None  # by `Link.name`
 
     id: str | None = None
     code: str | None = Field(default=None, alias="error.code")
@@ -76,7 +96,11 @@ class History(BaseModel, frozen=True, validate_by_name=True, allow_inf_nan=False
 
     @classmethod
     def start(cls, record: Record) -> Self:
-        return cls.model_validate({**dict(record.source), "posted_at": record.posted_at})
+        """Of an earlier history, it keeps only the links that were judged."""
+        links = (record.history and record.history.links) or {}
+        judged = {name: link for name, link in links.items() if link.is_judged}
+        place = {**dict(record.source), "posted_at": record.posted_at}
+        return cls.model_validate({**place, "links": judged or None})
 
     @classmethod
     def read(cls, record: Record) -> Self | None:
@@ -109,7 +133,7 @@ class History(BaseModel, frozen=True, validate_by_name=True, allow_inf_nan=False
 
 
 def _text(value: object) -> str:
-    return "true" if value is True else str(value)
+    return to_json(value).decode() if isinstance(value, bool | dict) else str(value)
 
 
 def moment(timestamp_ms: int | None) -> datetime | None:

@@ -54,6 +54,9 @@ class Producer:
 
 
 class Redis(dict):
+    async def client(self):
+        return self
+
     async def ping(self):
         return True
 
@@ -67,8 +70,8 @@ class Redis(dict):
 
 
 class Worker:
-    def __init__(self, settings, tasks, inference, cache, links):
-        self.settings, self.inference = settings, inference
+    def __init__(self, settings, tasks, inference, cache, links, redis):
+        self.settings, self.inference, self.redis = settings, inference, redis
         self.producer, self.ledger, self._offsets = Producer(), Ledger(), count()
         outbox = Outbox(self.producer, settings)
         replica = Replica(settings, outbox)
@@ -140,7 +143,7 @@ async def _models_on_a_thread(settings):
 
 @asynccontextmanager
 async def running(**given):
-    settings, cache = WorkerSettings(batch_wait_ms=0, **given), Cache(Redis(), ttl=60)
+    settings, cache = WorkerSettings(batch_wait_ms=0, **given), Cache(redis := Redis(), ttl=60)
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "memetag.models.pipeline", pipeline)
         patch.setattr(model_process.ModelProcess, "start", _models_on_a_thread)
@@ -153,6 +156,6 @@ async def running(**given):
             await inference.start(settings)
             no_other_bundle = lambda: asyncio.sleep(0, False)  # noqa: E731
             loops = [tasks.create_task(x) for x in (inference.run(no_other_bundle), cache.run())]
-            yield Worker(settings, tasks, inference, cache, links)
+            yield Worker(settings, tasks, inference, cache, links, redis)
             for loop in loops:
                 loop.cancel()

@@ -2,6 +2,7 @@
 
 An image is WORDS or WORDS|PICTURE|ANYTHING: those with one PICTURE have one PDQ hash.
 WORDS that begin with "heavy MEGABYTES" make a heavy post, whose further words are then obeyed.
+A caption is obeyed too, and is harmful if it has "harm" or "two halves".
 A bundle has one score. Its file holds the value that everything gets, or else how the bundle fails.
 """
 
@@ -19,6 +20,7 @@ from memetag.models.budget import Heavy
 from memetag.models.bundles.bundle import Bundle
 from memetag.models.bundles.manifest import DetectorSpec, Score
 from memetag.models.bundles.registry import chosen_bundle
+from memetag.models.captions import Caption
 from memetag.models.errors import BadPost
 from memetag.models.features import Features, Frame
 from memetag.models.job import Outcome
@@ -57,6 +59,8 @@ class Pipeline:
         return [self._assess(job) for job in jobs]
 
     def _assess(self, job):
+        if isinstance(job.content, Caption):
+            return self._assess_caption(job)
         image = job.content.image
         words, picture, *_ = *image.split(b"|", 2), image
         text = job.content.overlay_text or words[:40].decode("ascii", "replace")
@@ -81,6 +85,18 @@ class Pipeline:
         return Outcome(
             features=Features(frames=(Frame(index=0, text=text),), pdq=pdq),
             assessment=Assessment(text=text, pdq=pdq, **scored),
+            encoded=job.features is None,
+            seconds={},
+        )
+
+    def _assess_caption(self, job):
+        _obey(text := job.content.text)
+        (detector,) = self.bundle.manifest.detectors
+        score = 0.8 if "harm" in text or "two halves" in text else 0.05
+        scores, evidence = (dict.fromkeys(detector.scores, value) for value in (score, text))
+        return Outcome(
+            features=Features(frames=(Frame(index=0, text=text),)),
+            assessment=Assessment(text=text, scores=scores, evidence=evidence),
             encoded=job.features is None,
             seconds={},
         )

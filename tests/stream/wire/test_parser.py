@@ -1,3 +1,4 @@
+import asyncio
 import base64
 import json
 import random
@@ -8,7 +9,6 @@ from hypothesis import strategies as st
 from kafka_rig import json_post
 
 from memetag.models.assessment import Assessment
-from memetag.models.errors import BadPost
 from memetag.models.policy import Policy
 from memetag.models.post import MAX_IMAGE_BYTES, MAX_TEXT_CHARS, Content, Source
 from memetag.models.verdict import Judge, Verdict
@@ -27,14 +27,20 @@ def record(value, key=None, headers=()):
     return Record(source=source, posted_at=None, key=key, value=value, headers=headers)
 
 
-def parse(*arguments, **options):
-    return PARSER.parse(record(*arguments, **options))
+def parse(*arguments, parser=PARSER):
+    return asyncio.run(parser.parse(record(*arguments)))
+
+
+def body(post):
+    """The one part of a post, or why it has none."""
+    (only,) = post.parts or [post.problem]
+    return only
 
 
 def test_a_raw_post_has_its_fields_in_headers():
     headers = [("post_id", b"p1"), ("metadata", b'{"user": 7}'), ("other", None)]
     post = parse(IMAGE, b"img-1", headers)
-    assert post.body == Content(image=IMAGE)
+    assert body(post) == Content(image=IMAGE)
     envelope = post.envelope
     assert (envelope.id, envelope.post_id, envelope.metadata) == ("img-1", "p1", {"user": 7})
 
@@ -63,21 +69,21 @@ def test_the_id_falls_back_to_the_key_and_then_the_position():
     ids=range(9),
 )
 def test_json_as_real_producers_write_it(value):
-    assert parse(value).body == Content(image=IMAGE)
+    assert body(parse(value)) == Content(image=IMAGE)
 
 
 def test_what_a_verdict_cannot_hold_is_replaced():
     post = parse(json_post(IMAGE, overlay_text="cut \ud83d", metadata={"a": float("nan")}))
-    assert post.body.overlay_text == "cut ?"
+    assert body(post).overlay_text == "cut ?"
     assert post.envelope.metadata == {"a": None}
 
 
 def test_fields_are_found_at_their_paths():
     parser = wire.Parser(FieldSettings(id_path="event.id", image_url_path="media.1.src"))
     value = json_post(id="wrong", event={"id": 5}, media=[{}, {"src": "https://cdn.example/a"}])
-    post = parser.parse(record(value))
-    assert (post.envelope.id, post.body.url) == ("5", "https://cdn.example/a")
-    assert "media.1.src" in parser.parse(record(json_post(media=[]))).body.message
+    post = parse(value, parser=parser)
+    assert (post.envelope.id, body(post).url) == ("5", "https://cdn.example/a")
+    assert "media.1.src" in parse(json_post(other=[]), parser=parser).problem.message
 
 
 def nested(depth):
@@ -113,7 +119,7 @@ BAD = {
 def test_a_bad_post_is_named_and_keeps_an_id(case):
     value, code = BAD[case]
     post = parse(value(), b"key")
-    assert post.body.code == code
+    assert body(post).code == code
     assert 0 < len(post.envelope.id) < 20
 
 
@@ -136,7 +142,7 @@ def test_a_bad_post_keeps_its_own_envelope():
 )
 def test_a_bad_header_is_left_out_and_its_post_is_judged(value, name, header, caplog):
     post = parse(value, b"key", [("post_id", b"p"), ("metadata", b'{"a": 1}'), (name, header)])
-    assert (post.body, post.envelope.id) == (Content(image=IMAGE), "key")
+    assert (body(post), post.envelope.id) == (Content(image=IMAGE), "key")
     kept = ("p", {}) if name == "metadata" else (None, {"a": 1})
     assert (post.envelope.post_id, post.envelope.metadata) == kept
     assert f"{name} header" in caplog.text
@@ -157,7 +163,8 @@ def test_a_bad_header_is_left_out_and_its_post_is_judged(value, name, header, ca
 )
 def test_json_that_is_refused_keeps_the_ids_before_the_fault(rest):
     post = parse(json_post(image_base64=ENCODED * 999, id=17, post_id="p")[:-1] + b", " + rest)
-    assert (post.body.code, post.envelope.id, post.envelope.post_id) == ("invalid_json", "17", "p")
+    assert (post.envelope.id, post.envelope.post_id) == ("17", "p")
+    assert post.problem.code == "invalid_json"
 
 
 def test_an_id_that_is_cut_short_or_unusable_gives_way_to_the_key():
@@ -168,9 +175,9 @@ def test_an_id_that_is_cut_short_or_unusable_gives_way_to_the_key():
 def test_posts_at_the_limits_are_taken():
     largest = random.Random(0).randbytes(MAX_IMAGE_BYTES)
     wrapped = base64.encodebytes(largest).decode().replace("\n", "\r\n")
-    assert parse(json_post(image_base64=wrapped).replace(b"/", b"\\/")).body.image == largest
+    assert body(parse(json_post(image_base64=wrapped).replace(b"/", b"\\/"))).image == largest
     assert_has_a_verdict(post := parse(nested(wire.MAX_JSON_DEPTH - 1)))
-    assert post.body.image == IMAGE
+    assert body(post).image == IMAGE
 
 
 def test_a_timestamp_that_is_no_date_is_absent():
@@ -179,7 +186,7 @@ def test_a_timestamp_that_is_no_date_is_absent():
 
 
 def assert_has_a_verdict(post):
-    result = post.body if isinstance(post.body, BadPost) else Assessment()
+    result = post.problem or Assessment()
     judge = Judge(model="m", policy=Policy(review={}, block={}))
     written = judge.verdict(post.envelope, None, result).model_dump_json()
     assert Verdict.model_validate_json(written).id == post.envelope.id != ""
