@@ -22,6 +22,8 @@ CAUSES = (
     "cut_short",
     "unreadable_text",
     "unsupported_language",
+    "unsupported_media",
+    "subtitles",
 )
 
 _Route = Literal["allow", "review", "block"]

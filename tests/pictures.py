@@ -54,11 +54,11 @@ def clip(frames, format="mp4", *, rate=25, codec=None, **options):
 
 def add_track(file, first, rate=25, codec=None):
     codec = codec or ("libvpx-vp9" if file.format.name == "webm" else "libx264")
-    quick = {"preset": "veryfast"} if "x26" in codec else {"cpu-used": "8", "deadline": "realtime"}
-    track = file.add_stream(codec, rate, {"crf": "23", **quick})
-    track.width, track.height = first.size
-    track.pix_fmt = "yuva420p" if first.mode == "RGBA" else "yuv420p"
-    track.thread_count = 1
+    quick = {"x26": {"preset": "veryfast"}, "vpx": {"crf": "23", "deadline": "realtime"}}
+    track = file.add_stream(codec, rate, quick.get(codec[3:6]))
+    track.cctx.width, track.cctx.height = first.size
+    track.cctx.pix_fmt = "yuva420p" if first.mode == "RGBA" else "yuv420p"
+    track.cctx.thread_count = 1
     return track
 
 

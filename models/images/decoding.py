@@ -8,18 +8,19 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 
 import cv2
-import filetype
 import numpy as np
 import pillow_heif
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageSequence, UnidentifiedImageError
 from PIL.GifImagePlugin import GifImageFile
 
-from memetag.models.budget import Budget
+from memetag.models.budget import Budget, Heavy
 from memetag.models.errors import BadPost
 from memetag.models.images import jpeg_xl, png
+from memetag.models.images.clips import clip_frames, is_clip
 from memetag.models.images.colours import FrameColours, Recolouring, as_the_eye_sees, recolourings
 from memetag.models.images.decoding_cost import MeteredFile, frame_cost
+from memetag.models.images.other_formats import UNSUPPORTED_MEDIA, OtherMedia, unidentified
 from memetag.models.post import check_size
 
 Picture = NDArray[np.uint8]  # (height, width, 3) RGB
@@ -75,6 +76,7 @@ def pictures(
 ) -> Generator[Picture, None, None]:
     """Each distinct frame, upright; a transparent one on white and on black.
 
+    Of a clip, only the frames where its picture changes, and then its cover art.
     A frame with an unusual gamma or colour profile comes first as stored, and then in its colours.
     Frames are decoded as they are asked for, while `budget` lasts. A heavy one first waits for
     memory, which is held until the generator ends or is closed. Raises BadPost.
@@ -83,27 +85,65 @@ def pictures(
     check_size(len(data))
     if not data:
         raise BadPost("empty_image", "The post holds no image.")
+    distinct = _Distinct(budget, on_first)
+    try:
+        if is_clip(data):
+            yield from _of_clip(data, distinct, budget)
+        else:
+            yield from _of_image(data, large_jpegs, distinct, budget)
+    finally:
+        budget.release()
+
+
+class _Distinct:
+    """The pictures of one post, less those that it has just shown."""
+
+    def __init__(self, budget: Budget, on_first: Callable[[Image.Image], None] | None) -> None:
+        self.seen: deque[Picture] = deque(maxlen=_FRAMES_COMPARED)
+        self._budget, self._on_first, self._colours = budget, on_first, FrameColours(budget)
+
+    def of(self, frame: Image.Image, *, cut_jpeg: bool = False) -> Iterator[Picture]:
+        if self._on_first and not self.seen:
+            self._on_first(frame)
+        for picture in _as_shown(frame, self._colours, self._budget):
+            self._budget.spend(picture.size / 3 * _SECONDS_FOR_EACH_KEPT_PIXEL)
+            cells = _grid(picture)
+            if cut_jpeg and (cells == 128).mean() > 0.9:  # the decoder's grey filling
+                raise BadPost("corrupt_image", "The JPEG ends before its picture begins.")
+            if not any(_same(cells, other) for other in reversed(self.seen)):
+                self.seen.append(cells)
+                yield picture
+
+
+def _of_image(
+    data: bytes, large: JpegDecoder | None, distinct: _Distinct, budget: Budget
+) -> Iterator[Picture]:
     # A browser shows what there is of a JPEG cut short. Given an end, the decoder does too.
     cut_short = data.startswith(_JPEG_START) and _JPEG_END not in data[data.rfind(_JPEG_SCAN) :]
     if cut_short:
         data += _JPEG_END
-    seen: deque[Picture] = deque(maxlen=_FRAMES_COMPARED)
-    colours = FrameColours(budget)
-    try:
-        with _decoder_errors(data):
-            for frame in _frames(data, None if cut_short else large_jpegs, budget):
-                if on_first and not seen:
-                    on_first(frame)
-                for picture in _as_shown(frame, colours, budget):
-                    budget.spend(picture.size / 3 * _SECONDS_FOR_EACH_KEPT_PIXEL)
-                    cells = _grid(picture)
-                    if cut_short and (cells == 128).mean() > 0.9:  # the decoder's grey filling
-                        raise BadPost("corrupt_image", "The JPEG ends before its picture begins.")
-                    if not any(_same(cells, other) for other in reversed(seen)):
-                        seen.append(cells)
-                        yield picture
-    finally:
-        budget.release()
+    with _decoder_errors(data):
+        for frame in _frames(data, None if cut_short else large, budget):
+            yield from distinct.of(frame, cut_jpeg=cut_short)
+
+
+def _of_clip(data: bytes, distinct: _Distinct, budget: Budget) -> Iterator[Picture]:
+    covers: list[bytes] = []
+    with closing(clip_frames(data, budget, covers)) as frames:
+        for frame in frames:
+            yield from distinct.of(frame)
+    for cover in covers:
+        try:
+            if budget.afford(_USUAL_FRAME_SECONDS, "frames"):
+                yield from _of_image(cover, None, distinct, budget)
+        except Heavy:
+            raise
+        except BadPost:  # which must not hide the clip's own frames
+            budget.unexamined.add(UNSUPPORTED_MEDIA)
+    if not distinct.seen and UNSUPPORTED_MEDIA in budget.unexamined:
+        raise OtherMedia("The clip has no video in a known codec")
+    if not distinct.seen:
+        raise BadPost("corrupt_image", "The clip is damaged: none of its frames can be decoded.")
 
 
 def detection_scale(width: int, height: int) -> float:
@@ -208,23 +248,13 @@ def _decoder_errors(data: bytes) -> Iterator[None]:
     try:
         yield
     except UnidentifiedImageError:
-        raise _unidentified(data) from None
+        raise unidentified(data) from None
     except Image.DecompressionBombError:
         raise _too_many_pixels() from None
     except (BadPost, MemoryError):
         raise
     except Exception as error:  # the decoders raise a dozen types on damaged files
         raise BadPost("corrupt_image", f"The image is damaged: {error}") from error
-
-
-def _unidentified(data: bytes) -> BadPost:
-    kind = filetype.guess_extension(data)
-    if kind in {"jpg", "png", "apng", "webp", "gif", "avif", "heic", "bmp", "tif"}:
-        return BadPost("corrupt_image", f"The {kind.upper()} image is damaged.")
-    what = f"{kind.upper()} is not supported" if kind else "This is not an image in a known format"
-    return BadPost(
-        "unsupported_format", f"{what}: use JPEG, PNG, WebP, GIF, AVIF, HEIC, JPEG XL, BMP or TIFF."
-    )
 
 
 def _too_many_pixels() -> BadPost:

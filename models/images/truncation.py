@@ -1,12 +1,16 @@
-"""Whether an image file ends before its format says that it should. Nothing is decoded."""
+"""Whether an image or a clip ends before its format says that it should. Nothing is decoded."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 # A file with more parts than this is not walked to its end, and so is not known to be whole.
 _MAX_PARTS = 100_000
 _JPEG_MARKER = re.compile(rb"\xff[\xc0-\xcf\xd9-\xfe]")  # not stuffing, padding or a restart
+# AVIF and HEIC are made of the same boxes as MP4. An old MOV may start with any box.
+_HEIF = rb"ftyp(?:avi[fs]|m[is]f1|he[iv][cxms])"
+MP4 = re.compile(rb"(?s)[\0\1]...(?!%b)(?:ftyp|moov|mdat|wide|free|skip)" % _HEIF)
+WEBM = re.compile(rb"\x1a\x45\xdf\xa3")
 
 
 def is_cut_short(data: bytes) -> bool:
@@ -51,16 +55,46 @@ def _gif(data: bytes) -> bool:
     return False
 
 
-def _boxes(data: bytes) -> bool:
-    """AVIF and HEIC: the box that describes the pictures and the box that holds them."""
-    at, missing = 0, {b"meta", b"mdat"}
+def _boxes(data: bytes) -> Iterator[tuple[bytes, int]]:
+    """The kind of each, and where it says that it ends."""
+    at = 0
     for _ in range(_MAX_PARTS):
         size, kind = int.from_bytes(data[at : at + 4]), data[at + 4 : at + 8]
         at += int.from_bytes(data[at + 8 : at + 16]) if size == 1 else size
-        missing.discard(kind)
-        if not size or not missing or at >= len(data):  # a size of 0 means all the rest
+        yield kind, at
+        if not size or at >= len(data):  # a size of 0 means all the rest
             break
-    return at <= len(data) and not missing
+
+
+def _heif(data: bytes) -> bool:
+    """AVIF and HEIC: the box that describes the pictures and the box that holds them."""
+    missing = {b"meta", b"mdat"}
+    for kind, end in _boxes(data):
+        missing.discard(kind)
+        if not missing:
+            return end <= len(data)
+    return False
+
+
+def _mp4(data: bytes) -> bool:
+    """In fragments, each `moof` describes the `mdat` after it."""
+    ends = {kind: end for kind, end in _boxes(data) if kind in (b"moov", b"moof", b"mdat")}
+    if b"moov" not in ends or b"mdat" not in ends:
+        return False
+    return ends.get(b"moof", 0) <= ends[b"mdat"] and max(ends.values()) <= len(data)
+
+
+def _webm(data: bytes) -> bool:
+    """Its header and its segment. A live recording does not state its length, and passes."""
+    at = 0
+    for _ in range(2):
+        if len(data) <= at + 4:
+            return False
+        width = min(8, 9 - data[at + 4].bit_length())  # of the size, which follows a 4-byte name
+        unknown = (1 << 7 * width) - 1
+        size = int.from_bytes(data[at + 4 : at + 4 + width]) & unknown
+        at += 4 + width + (0 if size == unknown else size)
+    return at <= len(data)
 
 
 def _jpeg_xl(data: bytes) -> bool:
@@ -96,7 +130,9 @@ _FORMATS: dict[re.Pattern[bytes], Callable[[bytes], bool]] = {
     re.compile(rb"\x89PNG"): lambda data: data.rfind(b"\0\0\0\0IEND") > 0,
     re.compile(rb"GIF8"): _gif,
     re.compile(rb"RIFF"): lambda data: len(data) >= 8 + int.from_bytes(data[4:8], "little"),
-    re.compile(rb"(?s)....ftyp"): _boxes,
+    re.compile(rb"(?s)....%b" % _HEIF): _heif,
+    MP4: _mp4,
+    WEBM: _webm,
     # A JPEG XL with no container does not state its length. If it is cut, it will not decode.
     re.compile(rb"\0\0\0\x0cJXL "): _jpeg_xl,
     re.compile(rb"BM"): lambda data: len(data) >= int.from_bytes(data[2:6], "little"),
