@@ -9,7 +9,7 @@ WORKDIR /src
 COPY . .
 RUN python -m venv /tmp/tools \
     && /tmp/tools/bin/pip wheel --no-cache-dir --no-deps --wheel-dir /wheels . \
-    && python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' >requirements.txt
+    && python -c 'import tomllib; p = tomllib.load(open("pyproject.toml", "rb"))["project"]; extras = p["optional-dependencies"]; print(*p["dependencies"], *extras["msk"], *extras["schema-registry"], sep="\n")' >requirements.txt
 
 
 FROM ${BASE} AS installed

@@ -77,7 +77,7 @@ async def _start(
     settings: WorkerSettings, canary: bytes, tasks: asyncio.TaskGroup, resources: AsyncExitStack
 ) -> Consumer:
     # What is quick to check comes before the models, which are slow to load.
-    redis = await resources.enter_async_context(aclosing(cache.connect(settings)))
+    redis = await resources.enter_async_context(aclosing(cache.Connection(settings)))
     monitor = Monitor(settings)
     address = await monitor.serve(resources)
     await _prepare_topics(settings)

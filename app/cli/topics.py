@@ -20,6 +20,8 @@ def create(layout: LayoutSettings, settings: KafkaSettings) -> None:
     differs = False
     for name, topic in found.items():
         print(f"{'created' if name in created else 'exists':<8} {name}: {topic}")
+        if name in created:
+            continue  # what the cluster refused has been logged
         for difference in differences(topic, plan(settings, name, layout)):
             differs = True
             print(f"{'differs':<8} {name}: {difference}")

@@ -59,7 +59,12 @@ class Kafka(Server):
     """A KRaft broker and controller in one. `properties` replace its own; listeners add."""
 
     def __init__(
-        self, folder: Path, cache: Path, port: int = 0, properties: Mapping[str, object] = {}
+        self,
+        folder: Path,
+        cache: Path,
+        port: int = 0,
+        properties: Mapping[str, object] = {},
+        java_options: Sequence[str] = (),
     ) -> None:
         self.port = claim_port(port, "--kafka-port")
         self.address = f"{LOOPBACK}:{self.port}"
@@ -74,6 +79,7 @@ class Kafka(Server):
             "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn",
             "-Dorg.slf4j.simpleLogger.log.kafka.server.KafkaRaftServer=info",
             *("-cp", programs.kafka_jars(cache) / "*"),
+            *java_options,
         ]
         controller = f"{LOOPBACK}:{claim_port()}"
         self._properties: dict[str, object] = {

@@ -5,13 +5,14 @@ import logging
 import time
 import zlib
 from collections.abc import Awaitable, Callable, Sequence
+from contextlib import aclosing
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from redis.asyncio import Redis
+from redis.asyncio import Redis, RedisCluster
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
-from redis.exceptions import RedisError
+from redis.exceptions import ClusterCrossSlotError, RedisClusterException, RedisError
 
 from memetag.models.assessment import Assessment
 from memetag.models.errors import SetupError
@@ -24,43 +25,69 @@ from memetag.stream.settings import RedisSettings
 
 TIMEOUT_SECONDS = 1.0
 REST_SECONDS = 5.0  # after a failure, so that a dead Redis costs one timeout and not one a post
+FAILURES = (RedisError, RedisClusterException, OSError)
 _BATCH = 256
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+Client = Redis | RedisCluster
 
 
-def connect(settings: RedisSettings) -> Redis:
-    """Checks the URL; connects to nothing yet."""
-    try:
+class Connection:
+    """To one server or to a Redis Cluster. The server says which, when it first answers."""
+
+    def __init__(self, settings: RedisSettings) -> None:
+        """Checks the URL; connects to nothing yet."""
+        self._url = settings.redis_url.get_secret_value()
         # One retry, on a new connection: an idle one may have been closed by the other side.
-        redis: Redis = Redis.from_url(
-            settings.redis_url.get_secret_value(), retry=Retry(NoBackoff(), 1), protocol=2
-        )
-        redis.connection_pool.make_connection()  # type: ignore[no-untyped-call]
-    except (ValueError, TypeError, RedisError):
-        raise SetupError(
-            "--redis-url (or MEMETAG_REDIS_URL): give redis://[USER:PASSWORD@]HOST:PORT[/DB] or "
-            "rediss://..., with the password percent-encoded."
-        ) from None
-    return redis
+        self._options: dict[str, Any] = {"retry": Retry(NoBackoff(), 1), "protocol": 2}
+        self._client: Client | None = None
+        try:
+            self._server: Redis = Redis.from_url(self._url, **self._options)
+            self._server.connection_pool.make_connection()  # type: ignore[no-untyped-call]
+        except (ValueError, TypeError, RedisError):
+            raise SetupError(
+                "--redis-url (or MEMETAG_REDIS_URL): give redis://[USER:PASSWORD@]HOST:PORT[/DB] "
+                "or rediss://..., with the password percent-encoded."
+            ) from None
+        self.given = self._server.connection_pool.connection_kwargs  # the URL's parts
+
+    async def client(self) -> Client:
+        """It and its commands raise FAILURES. In a cluster, a command's keys must share a slot."""
+        if self._client is None:
+            try:
+                # Keys of two slots. Unlike INFO or CLUSTER, this needs no further right, and a
+                # proxy that hides its shards passes for the one server that it acts as.
+                await self._server.mget("memetag:a", "memetag:b")
+                self._client = self._server
+            except ClusterCrossSlotError:
+                await self._server.aclose()
+                # The URL's host stays known, for when every node has a new address.
+                self._client = self._client or RedisCluster.from_url(
+                    self._url, dynamic_startup_nodes=False, **self._options
+                )
+        return self._client
+
+    async def aclose(self) -> None:
+        await (self._client or self._server).aclose()
 
 
 async def forget(settings: RedisSettings, sha256: str) -> int:
     """Delete an image's entries, for every bundle and `overlay_text`. Gives their number."""
     try:
-        async with connect(settings) as redis:
+        async with aclosing(Connection(settings)) as connection:
+            redis = await connection.client()
             names = {name async for name in redis.scan_iter(f"memetag:*:*:{sha256}*", count=10_000)}
             return await redis.delete(*names) if names else 0
-    except (RedisError, OSError) as error:
+    except FAILURES as error:
         raise SetupError(f"Redis failed ({error}): check --redis-url.") from error
 
 
 class Cache:
     """A name holds a fingerprint of all that produced its value, so bundles never mix."""
 
-    def __init__(self, redis: Redis, ttl: int) -> None:
-        self._redis = redis
+    def __init__(self, connection: Connection, ttl: int) -> None:
+        self._connection = connection
         self._ttl = ttl
         self._reads: Batcher[tuple[str, LoadedBundle], Assessment | Features | None] = Batcher(
             _BATCH
@@ -69,7 +96,7 @@ class Cache:
         self._resting_until: float | None = None
 
     async def run(self) -> None:
-        await self._call(self._redis.ping)  # so that a wrong address is reported at once
+        await self._call(lambda redis: redis.ping())  # so that a wrong address is reported at once
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._reads.serve(self._read))
             tasks.create_task(self._writes.serve(self._write))
@@ -97,29 +124,38 @@ class Cache:
         ]
 
     async def _fetch(self, names: list[str]) -> dict[str, bytes | None]:
-        values = await self._call(lambda: self._redis.mget(names))
+        def read(redis: Client) -> Awaitable[Any]:
+            clustered = isinstance(redis, RedisCluster)
+            return redis.mget_nonatomic(names) if clustered else redis.mget(names)
+
+        values = await self._call(read)
         return dict(zip(names, values, strict=True)) if values else {}
 
     async def _write(self, entries: list[tuple[str, Outcome, LoadedBundle]]) -> list[None]:
-        pipeline = self._redis.pipeline(transaction=False)
+        values = {}
         for key, outcome, bundle in entries:
-            values = {_scores(key, bundle): outcome.assessment.model_dump_json().encode()}
+            values[_scores(key, bundle)] = outcome.assessment.model_dump_json().encode()
             if outcome.encoded:
                 values[_features(key, bundle)] = outcome.features.to_bytes()
+
+        def write(redis: Client) -> Awaitable[Any]:
+            pipeline = redis.pipeline(transaction=False)
             for name, value in values.items():
                 pipeline.set(name, _checksum(name, value) + value, ex=self._ttl)
-        await self._call(pipeline.execute)
+            return pipeline.execute()
+
+        await self._call(write)
         return [None] * len(entries)
 
-    async def _call(self, command: Callable[[], Awaitable[Any]]) -> Any:
+    async def _call(self, command: Callable[[Client], Awaitable[Any]]) -> Any:
         """The reply, or None if Redis fails or has lately failed."""
         if self._resting_until and time.monotonic() < self._resting_until:
             return None
         try:
             with metrics.STAGE.labels("cache").time():
                 async with asyncio.timeout(TIMEOUT_SECONDS):
-                    reply = await command()
-        except (RedisError, OSError) as error:
+                    reply = await command(await self._connection.client())
+        except FAILURES as error:
             metrics.CACHE_ERRORS.labels("unavailable").inc()
             if not self._resting_until:
                 # A pipeline's error quotes the command, and with it the words in a picture.

@@ -7,13 +7,14 @@ from contextlib import asynccontextmanager, closing
 from typing import Any, TypeVar
 
 from aiokafka import AIOKafkaProducer, ConsumerRecord, TopicPartition, errors
+from aiokafka.abc import AbstractTokenProvider
 from aiokafka.admin import AIOKafkaAdminClient
 from aiokafka.conn import collect_hosts, create_conn
 from aiokafka.helpers import create_ssl_context
 
 from memetag.models.errors import MemetagError, SetupError
 from memetag.models.post import Source
-from memetag.stream import logs
+from memetag.stream import logs, tokens
 from memetag.stream.kafka.group import GroupConsumer
 from memetag.stream.kafka.hooks import KafkaConsumer, metadata_request, patch_aiokafka
 from memetag.stream.settings import MAX_MESSAGE_BYTES, KafkaSettings, WorkerSettings
@@ -28,22 +29,46 @@ T = TypeVar("T")
 
 def _options(settings: KafkaSettings) -> dict[str, Any]:
     """What every aiokafka client takes."""
-    patch_aiokafka()
     basics = {"bootstrap_servers": settings.brokers, "request_timeout_ms": REQUEST_SECONDS * 1000}
     return basics | _access(settings)
 
 
 def _access(settings: KafkaSettings) -> dict[str, Any]:
+    patch_aiokafka()
     protocol = "SSL" if settings.uses_tls else "PLAINTEXT"
     password = settings.kafka_password
+    bearer = _Bearer(settings) if settings.kafka_sasl_mechanism == "OAUTHBEARER" else None
     return {
         "client_id": "memetag",
-        "security_protocol": f"SASL_{protocol}" if password else protocol,
+        "security_protocol": f"SASL_{protocol}" if password or bearer else protocol,
         "ssl_context": _tls(settings) if settings.uses_tls else None,
         "sasl_mechanism": settings.kafka_sasl_mechanism,
         "sasl_plain_username": settings.kafka_username,
         "sasl_plain_password": password and password.get_secret_value(),
+        "sasl_oauth_token_provider": bearer,
     }
+
+
+class _NoToken(errors.KafkaConnectionError):  # type: ignore[misc]
+    """To aiokafka, a connection that failed: it logs that, and tries again."""
+
+
+class _Bearer(AbstractTokenProvider):  # type: ignore[misc]
+    """Asked for each new connection. A broker closes one whose token has expired."""
+
+    def __init__(self, settings: KafkaSettings) -> None:
+        region, extensions = settings.kafka_aws_region, settings.kafka_sasl_extensions
+        self._tokens = tokens.from_aws(region) if region else tokens.from_oidc(settings)
+        self._extensions = extensions.split(",") if extensions else []
+
+    async def token(self) -> str:
+        try:
+            return await self._tokens.get()
+        except SetupError as error:
+            raise _NoToken(str(error)) from None
+
+    def extensions(self) -> dict[str, str]:
+        return dict(pair.split("=", 1) for pair in self._extensions)
 
 
 def _tls(settings: KafkaSettings) -> ssl.SSLContext:
@@ -180,6 +205,8 @@ async def _bootstrap(settings: KafkaSettings, topics: Sequence[str] = ()) -> Any
     for host, port, _ in collect_hosts(settings.brokers):
         try:
             return await _greet(settings, host, port, topics)
+        except _NoToken as error:
+            raise SetupError(error.args[0]) from None
         except (OSError, errors.KafkaError) as error:
             problem = _diagnose(error, settings)
     raise SetupError(f"Cannot connect to Kafka at {settings.brokers}: {problem}.")
@@ -200,6 +227,11 @@ def _diagnose(error: Exception, settings: KafkaSettings) -> str:
     if isinstance(error, errors.UnsupportedSaslMechanismError | errors.IllegalSaslStateError):
         return f"it does not take {settings.kafka_sasl_mechanism}; check --kafka-sasl-mechanism"
     if isinstance(error, errors.BrokerResponseError):
+        if settings.kafka_aws_region:
+            return "it refused the login; check --kafka-aws-region, and kafka-cluster:Connect"
+        if settings.kafka_sasl_mechanism == "OAUTHBEARER":
+            flags = "--oauth-scope, --oauth-audience and --kafka-sasl-extensions"
+            return f"it refused the token; check {flags}"
         return "it refused the login; check --kafka-username and --kafka-password"
     if isinstance(error, errors.KafkaError | ssl.SSLError | ConnectionResetError):
         return "it hung up; check that --kafka-tls, the certificate and SASL suit this port"

@@ -5,7 +5,8 @@ from functools import partial
 from typing import Any
 
 import aiokafka.client
-from aiokafka import AIOKafkaConsumer, TopicPartition
+import aiokafka.conn
+from aiokafka import AIOKafkaConsumer, TopicPartition, errors
 from aiokafka.consumer import fetcher
 from aiokafka.consumer.subscription_state import Assignment
 from aiokafka.protocol.metadata import MetadataRequest
@@ -47,6 +48,15 @@ def patch_aiokafka() -> None:
     # Brokers accept a header name that is not UTF-8, and librdkafka writes one. aiokafka raises
     # each time that it fetches such a record, so one post would stop its partition for good.
     fetcher.MemoryRecords = _Batches
+    aiokafka.conn.OAuthAuthenticator = _OAuthAuthenticator
+
+
+class _OAuthAuthenticator(aiokafka.conn.OAuthAuthenticator):  # type: ignore[misc]
+    async def step(self, payload: bytes | None) -> Any:
+        # A broker accepts a token with an empty answer. aiokafka takes any answer for that.
+        if payload:
+            raise errors.SaslAuthenticationFailed("The broker refused the token")
+        return await super().step(payload)
 
 
 class _Batches:

@@ -1,8 +1,9 @@
 """How memetag makes each topic, how one that exists compares, and reading one whole."""
 
 import asyncio
+import logging
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
@@ -20,6 +21,10 @@ BROKERS_CHOICE = -1
 
 _DAY_MS = 86_400_000
 _NEVER_MS = 2**63 - 1
+_SIZE = "max.message.bytes"
+_ESSENTIAL = ("cleanup.policy", "retention.ms")  # a cluster's own may lose what must be kept
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +53,7 @@ class Topic:
 
     @property
     def max_message_bytes(self) -> int:
-        return int(self.configs["max.message.bytes"])
+        return int(self.configs[_SIZE])
 
     @property
     def retention(self) -> timedelta | None:
@@ -91,7 +96,7 @@ def size_limit(settings: TopicSettings, name: str) -> int:
 
 def plan(settings: TopicSettings, name: str, layout: LayoutSettings) -> Topic:
     """The topic as memetag would make it."""
-    configs: dict[str, object] = {"max.message.bytes": size_limit(settings, name)}
+    configs: dict[str, object] = {_SIZE: size_limit(settings, name)}
     if name == settings.bank_topic:
         configs |= {
             "cleanup.policy": "compact",
@@ -205,7 +210,8 @@ async def create_topics(
                 f"The group {settings.group} has used a bank, but {bank} is deleted or hidden by "
                 "ACLs. To start with no decisions, run `memetag topics create --new-bank`."
             )
-        response = await admin.create_topics([_new(plan(settings, n, layout)) for n in missing])
+        allowed = [await _as_allowed(admin, plan(settings, name, layout)) for name in missing]
+        response = await admin.create_topics([_new(topic) for topic in allowed])
         for name, code, reason in response.topic_errors:
             if code and errors.for_code(code) is not errors.TopicAlreadyExistsError:
                 cause = errors.for_code(code)
@@ -223,6 +229,39 @@ async def create_topics(
     async with new_consumer(settings) as consumer:
         await consumer.end_offsets(await partitions_of(settings, missing))
     return missing
+
+
+async def _as_allowed(admin: AIOKafkaAdminClient, planned: Topic) -> Topic:
+    """As near to the plan as a managed cluster allows. Each words its refusal differently."""
+
+    async def allows(configs: Mapping[str, str]) -> bool:
+        trial = _new(replace(planned, configs=configs))
+        ((_, code, _),) = (await admin.create_topics([trial], validate_only=True)).topic_errors
+        return code not in (
+            errors.PolicyViolationError.errno,
+            errors.InvalidConfigurationError.errno,
+        )
+
+    configs = {config: value for config, value in planned.configs.items() if config in _ESSENTIAL}
+    if await allows(planned.configs):
+        return planned
+    if not await allows(configs):
+        return replace(planned, configs=configs)  # so that the refusal names what stands in the way
+    for config, value in planned.configs.items():
+        if await allows(configs | {config: value}):
+            configs[config] = value
+            continue
+        if config == _SIZE:
+            allowed, refused = 0, int(value)
+            while refused - allowed > 1:
+                size = (allowed + refused) // 2
+                if await allows(configs | {config: str(size)}):
+                    allowed, configs[config] = size, str(size)
+                else:
+                    refused = size
+        instead = f"{configs[config]}, the most it allows" if config in configs else "its default"
+        log.warning("Kafka refuses %s=%s for %s: using %s", config, value, planned.name, instead)
+    return replace(planned, configs=configs)
 
 
 async def _had_a_bank(settings: KafkaSettings, admin: AIOKafkaAdminClient) -> bool:

@@ -5,7 +5,8 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing
 from typing import Any, Literal, TypeVar
 
-from redis.exceptions import AuthenticationError, RedisError, ResponseError
+from redis.asyncio import RedisCluster
+from redis.exceptions import AuthenticationError, ResponseError
 
 from memetag.models.bundles.registry import Registry, chosen_bundle
 from memetag.models.errors import BadPost, MemetagError, SetupError
@@ -96,7 +97,8 @@ def _size(settings: TopicSettings, topic: Topic) -> Iterator[Remark]:
     if has < _VERDICT_BYTES and topic.name not in inputs:
         yield "fault", f"{told}. Set max.message.bytes={wanted}."
     elif has < wanted and holds_images(settings, topic.name):
-        yield "warning", f"{told}. For the largest images, set max.message.bytes={wanted}."
+        fix = f"set max.message.bytes={wanted} if the cluster allows it, or post links"
+        yield "warning", f"{told}. For the largest images, {fix}."
 
 
 def _keeping(settings: TopicSettings, topic: Topic) -> Iterator[Remark]:
@@ -115,25 +117,32 @@ def _keeping(settings: TopicSettings, topic: Topic) -> Iterator[Remark]:
 
 
 def _redis(settings: WorkerSettings) -> Iterator[Remark]:
-    redis = cache.connect(settings)
-    given = redis.connection_pool.connection_kwargs  # the URL itself may hold a password
+    connection = cache.Connection(settings)
+    given = connection.given  # the URL itself may hold a password
     where = given.get("path") or f"{given.get('host')}:{given.get('port', 6379)}"
 
     def masked(error: Exception) -> str:
         # A server that does not know a command quotes its arguments, even those of AUTH.
         return str(error).replace(given.get("password") or "***", "***").rstrip(".")
 
-    async def memory() -> dict[str, Any] | None:
-        async with aclosing(redis):
+    async def memory() -> dict[str, dict[str, Any]]:
+        """By server: in a cluster, each primary."""
+        async with aclosing(connection):
+            redis = await connection.client()
             # Only a write shows a replica, a full memory or a missing right. XX stores nothing.
             await redis.set("memetag:doctor", b"", xx=True, ex=1)
             try:
-                return dict(await redis.info("memory"))
+                if not isinstance(redis, RedisCluster):
+                    return {where: await redis.info("memory")}
+                return {
+                    f"{node.name} in a cluster": await redis.info("memory", target_nodes=node)
+                    for node in redis.get_primaries()
+                }
             except ResponseError:  # hosted servers and ACLs often withhold INFO
-                return None
+                return {where: {}}
 
     try:
-        info = asyncio.run(_in_time(memory(), f"Redis at {where}", "--redis-url"))
+        servers = asyncio.run(_in_time(memory(), f"Redis at {where}", "--redis-url"))
     except AuthenticationError:
         raise SetupError(f"Redis at {where} refuses the login: check --redis-url.") from None
     except ResponseError as error:
@@ -141,12 +150,17 @@ def _redis(settings: WorkerSettings) -> Iterator[Remark]:
             f"Redis at {where} refuses a command ({masked(error)}): name a primary that has "
             "room, and a user who may read and write memetag:*."
         ) from error
-    except (RedisError, OSError) as error:
+    except cache.FAILURES as error:
         raise SetupError(
             f"Cannot connect to Redis at {where} ({masked(error)}): check --redis-url. "
             "Workers judge without it, but read every repost again."
         ) from error
-    if info is None or "maxmemory" not in info:
+    for name, info in servers.items():
+        yield from _redis_memory(name, info)
+
+
+def _redis_memory(where: str, info: dict[str, Any]) -> Iterator[Remark]:
+    if "maxmemory" not in info:
         yield "warning", f"{where} hides its limits. Check that it has maxmemory."
     elif not info["maxmemory"] or info.get("maxmemory_policy") == "noeviction":
         fix = "Set maxmemory, and maxmemory-policy allkeys-lru."

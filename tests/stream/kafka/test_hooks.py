@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import aiokafka.client
+import aiokafka.conn
 import faust
 import pytest
 from aiokafka import AIOKafkaConsumer
@@ -26,6 +27,7 @@ OVERRIDES = {
     faust_hooks._Thread: "logger Worker _create_worker_consumer on_start",
     consumer.Consumer: "subscribe commit on_partitions_revoked on_partitions_assigned",
     group.GroupConsumer: "getmany commit",
+    hooks._OAuthAuthenticator: "step",
 }
 # What we call, read or replace, by the part of the library that must still use that name.
 USED = {
@@ -38,6 +40,7 @@ USED = {
     Assignment: "active tps all_consumed_offsets",
     fetcher.Fetcher: "_prefetch_backoff MemoryRecords",
     aiokafka.client.AIOKafkaClient: "MetadataRequest get_random_node",
+    aiokafka.conn.AIOKafkaConnection: "OAuthAuthenticator",
     _DefaultRecordBatchPy: "_buffer",
 }
 
