@@ -6,7 +6,7 @@ Moderators' decisions come another way, so that they never wait behind posts: `b
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
@@ -14,7 +14,7 @@ from typing import TypeVar
 from faust.types import StreamT
 from mode import CrashingSupervisor
 
-from memetag.models.errors import BadPost
+from memetag.models.errors import BadPost, SetupError
 from memetag.models.post import Content
 from memetag.models.verdict import Judged, Verdict
 from memetag.stream import metrics
@@ -32,6 +32,7 @@ from memetag.stream.wire.parser import Link, ParsedPost, Parser
 from memetag.stream.wire.records import History, Record
 
 _OPEN_RECORDS = 1024
+_SCHEMA_RETRY_SECONDS = 1
 _NOT_RETRIED = BadPost("url_unavailable", "The download failed; the post is too large to retry.")
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,8 @@ _Result = TypeVar("_Result")
 
 def faust_app(settings: WorkerSettings, posts: "Posts") -> App:
     app = App(settings, posts.shares, posts.drain)
+    # A restart would not bring a Schema Registry back, so waiting for one is no stall.
+    posts.on_delay = lambda: app.reader.on_commit()
     topics = app.topic(settings.posts_topic, settings.retries, acks=False, allow_empty=True)
 
     @app.agent(topics, name="memetag.posts", supervisor_strategy=CrashingSupervisor)
@@ -66,6 +69,7 @@ class Posts:
     def __post_init__(self) -> None:
         self._inference = self.assessor.inference
         self._parser = Parser(self.settings)
+        self.on_delay: Callable[[], None] = lambda: None
         self._guard = BlockGuard(self.settings.max_block_rate)
         self._parts = parts = Parts(self.links, self.assessor, self.replica)
         records, retries = max(_OPEN_RECORDS, 2 * parts.slots), self.settings.retries
@@ -111,7 +115,12 @@ class Posts:
         async with self._in_order[partition]:
             if ledger.closed:
                 return  # they go to their partition's next owner
-            posts = [(await self._parse(record), ticket) for record, ticket in fetched]
+            posts = []
+            for record, ticket in fetched:
+                while not (parsed := await self._parse(record)):
+                    if ledger.closed:
+                        return
+                posts.append((parsed, ticket))
             keys = [part.key for post, _ in posts for part in _inline(post)]
             stored = await self.assessor.stored(keys) if len(keys) > 1 else {}
             reposts: list[tuple[Verdict, Record, Ticket]] = []
@@ -140,10 +149,18 @@ class Posts:
                 task.cancel()
             await asyncio.gather(*late, return_exceptions=True)
 
-    async def _parse(self, record: Record) -> ParsedPost:
+    async def _parse(self, record: Record) -> ParsedPost | None:
+        """None, after a pause, if its schema cannot be had just now."""
         if record.source.topic == self.settings.retries and (history := History.read(record)):
             record = history.restore(record)
-        return await self._parser.parse(record)
+        try:
+            return await self._parser.parse(record)
+        except SetupError as error:
+            log.error("Posts are waiting. %s", error, extra=record.for_log(seldom=True))
+        metrics.SCHEMA_RETRIES.inc()
+        self.on_delay()
+        await asyncio.sleep(_SCHEMA_RETRY_SECONDS)
+        return None
 
     def _repost(self, post: ParsedPost, stored: Mapping[str, Assessed]) -> Verdict | None:
         """The verdict, if that is all that the post needs."""

@@ -36,6 +36,7 @@ SHADOW_SCORE = Histogram(
 VERDICTS = Counter("memetag_verdicts", "Verdicts that the broker acknowledged.", ["decision"])
 GATE = Counter("memetag_gate", "Images with text, by the gate's answer.", ["result"])
 CACHE = Counter("memetag_cache_lookups", "Images and captions, by what was known.", ["result"])
+SCHEMA_RETRIES = Counter("memetag_schema_retries", "Failed requests to the Schema Registry.")
 CACHE_ERRORS = Counter("memetag_cache_errors", "Failed Redis calls and bad entries.", ["cause"])
 DEAD_LETTERS = Counter("memetag_dead_letters", "Dead letters.", ["cause"])
 RETRIES = Counter("memetag_url_retries", "Failed downloads that will be tried again.")

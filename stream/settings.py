@@ -209,7 +209,53 @@ class LayoutSettings(Settings):
     )
 
 
-class FieldSettings(Settings):
+class WireSettings(OAuthSettings):
+    wire_format: Literal["json", "avro", "protobuf"] = Field(
+        default="json", description="Of posts. Raw images and plain JSON are read under each."
+    )
+    schema_registry_url: Url | None = Field(default=None, description="For Avro and Protobuf.")
+    schema_registry_username: str | None = Field(default=None, description="Its user or API key.")
+    schema_registry_password: SecretStr | None = Field(default=None, description="The password.")
+    schema_registry_oauth: bool = Field(
+        default=False, description="Log in to it with a token from --oauth-token-url."
+    )
+    schema_registry_cluster: str | None = Field(
+        default=None, description="With a token on Confluent Cloud: the registry's id, as lsrc-1."
+    )
+    schema_registry_identity_pool: str | None = Field(
+        default=None, description="With a token on Confluent Cloud: the pool's id, as pool-2."
+    )
+    schema_registry_ca_file: FilePath | None = Field(
+        default=None, description="PEM authorities to trust there."
+    )
+    schema_registry_cert_file: FilePath | None = Field(
+        default=None, description="A PEM client certificate, for mutual TLS."
+    )
+    schema_registry_key_file: FilePath | None = Field(
+        default=None, description="Its PEM key, unencrypted, if that is a separate file."
+    )
+
+    @model_validator(mode="after")
+    def _schema_registry(self) -> Self:
+        user, oauth = self.schema_registry_username, self.schema_registry_oauth
+        if (self.wire_format == "json") != (self.schema_registry_url is None):
+            raise ValueError(
+                "--schema-registry-url and --wire-format avro or protobuf go together."
+            )
+        if (user is None) != (self.schema_registry_password is None):
+            raise ValueError(
+                "--schema-registry-username and --schema-registry-password go together."
+            )
+        if oauth and (user or not self.oauth_token_url):
+            raise ValueError("--schema-registry-oauth takes --oauth-token-url, and no user name.")
+        if (user or oauth) and _in_clear(self.schema_registry_url):
+            raise ValueError("--schema-registry-url would send the login in clear: use https.")
+        if self.schema_registry_key_file and not self.schema_registry_cert_file:
+            raise ValueError("--schema-registry-key-file needs --schema-registry-cert-file.")
+        return self
+
+
+class FieldSettings(WireSettings):
     """Where a post keeps each field: keys, list positions or * for every item, joined with dots."""
 
     id_path: str = Field(default="id", description="Where JSON posts keep id, as a.b.0.c.")

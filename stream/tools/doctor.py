@@ -18,6 +18,7 @@ from memetag.stream.kafka import clients
 from memetag.stream.kafka.clients import check_brokers
 from memetag.stream.kafka.topics import Topic, describe_topics, holds_images, size_limit
 from memetag.stream.settings import TopicSettings, WorkerSettings
+from memetag.stream.wire.codecs import Codec
 
 _PATIENCE_SECONDS = 10
 _VERDICT_BYTES = 1_000_000  # the largest verdict, or dead letter without its image
@@ -37,6 +38,7 @@ def examine(settings: WorkerSettings, canary: bytes | None) -> Iterator[tuple[Le
         "kafka": _kafka,
         "topic": _topics,
         "redis": _redis,
+        "schemas": _schemas,
         "registry": _registry,
         "bundle": _bundle,
         "policy": _policy,
@@ -168,6 +170,12 @@ def _redis_memory(where: str, info: dict[str, Any]) -> Iterator[Remark]:
     else:
         used = f"{info['used_memory'] / 2**20:.0f} of {info['maxmemory'] / 2**20:.0f} MiB used"
         yield "ok", f"{where}, {used}"
+
+
+def _schemas(settings: WorkerSettings) -> Iterator[Remark]:
+    if settings.schema_registry_url:
+        asyncio.run(Codec(settings).schemas.check())
+        yield "ok", f"{settings.schema_registry_url}, for {settings.wire_format}"
 
 
 def _registry(settings: WorkerSettings) -> Iterator[Remark]:

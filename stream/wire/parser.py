@@ -30,6 +30,7 @@ from memetag.models.post import (
     visible,
 )
 from memetag.stream.settings import MAX_RECORD_BYTES, FieldSettings
+from memetag.stream.wire.codecs import Codec, is_framed, refuse_framed
 from memetag.stream.wire.paths import FieldPath, Item
 from memetag.stream.wire.records import Record
 
@@ -125,6 +126,7 @@ class ImagePaths(NamedTuple):
 
 class Parser:
     def __init__(self, settings: FieldSettings) -> None:
+        self._codec = None if settings.wire_format == "json" else Codec(settings)
         names = ("id", "post_id", "metadata", "caption", *JsonImage.model_fields)
         self.paths = {name: FieldPath(getattr(settings, f"{name}_path")) for name in names}
         own = ImagePaths(*(self.paths[name] for name in JsonImage.model_fields))
@@ -150,12 +152,17 @@ class Parser:
         )
         return ParsedPost(record, envelope, *body, problem)
 
-    async def document(self, value: bytes) -> JsonValue:
+    async def document(self, record: Record) -> JsonValue:
         """Where bytes become what the paths are followed in. None for a raw image.
 
-        Raises BadPost.
+        Raises BadPost, or SetupError if the Schema Registry does not answer.
         """
-        return _load(value, "The post") if is_json(value) else None
+        if self._codec and is_framed(record):
+            return await self._codec.document(record)
+        if is_json(value := record.value or b""):
+            return _load(value, "The post")
+        refuse_framed(record)
+        return None
 
     async def _read(self, record: Record, fields: dict[str, Any]) -> _Body:
         """Puts each field into `fields` as it is found: JSON wins over headers and the key."""
@@ -165,7 +172,7 @@ class Parser:
         if not value:
             raise BadPost("empty_image", "The record has no value.")
         try:
-            document = await self.document(value)
+            document = await self.document(record)
         except BadPost:
             if is_json(value):
                 fields |= self._fields(_readable_start(value), ("id", "post_id"))
