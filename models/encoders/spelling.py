@@ -5,6 +5,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Mapping
+from functools import lru_cache
 from itertools import islice, product
 
 import ftfy
@@ -95,6 +96,7 @@ _UNIT = "st|nd|rd|th|er|am|pm|[ghklmx]|[kmg]b|kg|[ckm]m|ml|min|ft|oz|lbs?|mph"
 _NUMBER = re.compile(rf"[$€]?\d+({_UNIT})?|\d*0s|@\w{{4,}}")
 
 
+@lru_cache(maxsize=128)  # the encoders, the evidence and the language each ask for it
 def plain(text: str) -> str:
     """The text in lower case and on one line, spelled as a reader would say it."""
     # ftfy would unescape until nothing is left, which takes a pass for each of "&amp;amp;amp;".
