@@ -31,7 +31,8 @@ from memetag.trainer.train import train
 
 FOLDS, FEEDBACK, SAME_WORDS = 5, 150, 0.8
 work = Path(sys.argv[1]).resolve()
-settings = TrainSettings(afresh=True, _env_file=Path(__file__).parents[1] / "recipes/default.env")
+recipe = Path(__file__).parents[1] / "recipes/default.env"
+settings = TrainSettings(afresh=True, typed="", _env_file=recipe)
 runtime = Runtime.choose(settings)
 picture = Clip.load(DEFAULT_ENCODER, runtime).picture
 

@@ -11,7 +11,12 @@ DEFAULT_ENCODER = "ViT-B-32-quickgelu/openai"
 FALSE_POSITIVE_RATE = 0.03
 
 _NEW_PARTS = {"encoder", "gate_encoder", "gate", "words_from", "text_model"}
-_FOR_A_REFRESH = {"seed", "afresh", "false_positive_rate", "ordinary", "vlm", "vlm_url", "vlm_key"}
+_FOR_THRESHOLDS = {"false_positive_rate", "ordinary", "typed"}
+_FOR_A_REFRESH = {"seed", "afresh", "vlm", "vlm_url", "vlm_key", *_FOR_THRESHOLDS}
+
+
+def _names(listed: str) -> set[str]:
+    return {name.strip() for name in listed.split(",")} - {""}
 
 
 class TrainSettings(RuntimeSettings):
@@ -32,6 +37,11 @@ class TrainSettings(RuntimeSettings):
         default="",
         description="The sources, with commas between, whose harmless memes are like your traffic "
         "and set the thresholds. By default, all.",
+    )
+    typed: str = Field(
+        default="",
+        description="The sources whose harmless validation texts are like your posts' captions. "
+        "They set the calibration for captions. By default, captions have none of their own.",
     )
     words_from: Literal["text-model", "clip"] = Field(
         default="text-model",
@@ -93,7 +103,11 @@ class TrainSettings(RuntimeSettings):
 
     @property
     def ordinary_sources(self) -> set[str]:
-        return {source.strip() for source in self.ordinary.split(",")} - {""}
+        return _names(self.ordinary)
+
+    @property
+    def typed_sources(self) -> set[str]:
+        return _names(self.typed)
 
     @property
     def trains_afresh(self) -> bool:

@@ -19,7 +19,7 @@ from memetag.trainer.evaluate.card import model_card
 from memetag.trainer.evaluate.evaluation import judge_examples
 from memetag.trainer.fit.fitting import Fitted
 from memetag.trainer.fit.refresh import refreshed
-from memetag.trainer.fit.thresholds import with_thresholds
+from memetag.trainer.fit.thresholds import with_caption_calibrations, with_thresholds
 from memetag.trainer.settings import FALSE_POSITIVE_RATE, TrainSettings
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,9 @@ def train(
     check_destination(out)
     examples = read_datasets(data, image_folders)
     sources = settings.ordinary_sources
-    _check_ordinary(sources, examples)
+    _check_sources("--ordinary", sources, "rows", examples)
+    texts = [example for example in examples if example.split == "val" and not example.image]
+    _check_sources("--typed", settings.typed_sources, "validation texts", texts)
     sampler = Sampler.load(Runtime.choose(settings), progress)
     rate = settings.false_positive_rate
     if base and not settings.trains_afresh:
@@ -49,16 +51,20 @@ def train(
     new = {score for each in fitted for score in each.spec.scores} & bundle.manifest.scores.keys()
     if rate and new:
         bundle = with_thresholds(bundle, new, _scores_of(ordinary, sources, bundle, sampler), rate)
+    if typed := [e for e in texts if e.source in settings.typed_sources and e.harmful is False]:
+        pipeline = _pipeline(bundle, sampler)
+        found = [pipeline.assess_words(example.text or "").scores for example in typed]
+        bundle = with_caption_calibrations(bundle, found, rate or FALSE_POSITIVE_RATE)
     bundle.save(out, model_card(bundle, base))
     return bundle
 
 
-def _check_ordinary(sources: set[str], examples: Sequence[Example]) -> None:
+def _check_sources(flag: str, sources: set[str], rows: str, examples: Sequence[Example]) -> None:
     """Before the hours of training, at whose end they are used."""
     known = {example.source for example in examples if example.harmful is False}
     if unknown := sources - known:
         raise DataError(
-            f"--ordinary names {', '.join(sorted(unknown))}, but the sources with harmless rows "
+            f"{flag} names {', '.join(sorted(unknown))}, but the sources with harmless {rows} "
             f"are: {', '.join(sorted(known)) or 'none'}."
         )
 
@@ -96,10 +102,13 @@ def _scores_of(
     if not known:
         have = ", ".join(sorted({example.source for example, _ in ordinary})) or "no source"
         raise DataError(f"Thresholds need harmless rows, which {have} has: check --ordinary.")
-    judge = Judge.of(bundle, ModelSettings.model_construct())
-    pipeline = Pipeline(bundle, sampler.runtime, judge)
+    pipeline = _pipeline(bundle, sampler)
     rows = judge_examples([e for e, _ in known.values()], pipeline, sampler.progress)
     return [row.assessment.scores | known[row.example.where][1] for row in rows]
+
+
+def _pipeline(bundle: Bundle, sampler: Sampler) -> Pipeline:
+    return Pipeline(bundle, sampler.runtime, Judge.of(bundle, ModelSettings.model_construct()))
 
 
 def _assembled(name: str, fitted: Sequence[Fitted], base: Bundle | None) -> Bundle:
@@ -115,4 +124,5 @@ def _assembled(name: str, fitted: Sequence[Fitted], base: Bundle | None) -> Bund
             )
         specs = [spec for spec in specs if spec not in replaced] + [new]
         files |= each.files
-    return Bundle.of(name, sorted(specs, key=lambda spec: spec.name), files)
+    ordinary = base.manifest.ordinary if base else ()
+    return Bundle.of(name, sorted(specs, key=lambda spec: spec.name), files, ordinary)

@@ -19,6 +19,7 @@ import memetag
 from memetag.cli.output import progress
 from memetag.models.bundles.bundle import Bundle
 from memetag.models.bundles.registry import Registry
+from memetag.models.captions import Caption
 from memetag.models.encoders.clip import Clip
 from memetag.models.encoders.encoder import PictureEncoder, TextEncoder
 from memetag.models.errors import DataError
@@ -290,6 +291,17 @@ def test_the_ordinary_sources_alone_set_the_thresholds(world, base):
     assert threshold("gentle") < threshold(" gentle, rough")
     with pytest.raises(DataError, match=r"names ruogh, but .* gentle, rough"):
         threshold("gentle,ruogh")
+
+
+def test_captions_get_a_calibration_from_the_typed_sources(world, base):
+    banter = [{"text": world.text("ugly"), "label": 0, "split": "val"} for _ in range(8)]
+    data = [feedback(world, "gentle", "sunny", 0, 4), world.write("banter", banter)]
+    pipeline = world.pipeline(world.train("typed", data, base, typed="banter"))
+    words, limit = banter[0]["text"], pipeline.judge.policy.review["harassment"]
+    assert pipeline.assess_words(words).scores["harassment"] >= limit
+    assert pipeline.result(Caption(text=words)).scores["harassment"] < limit
+    with pytest.raises(DataError, match=r"--typed names gentle, but .* banter"):
+        world.train("typed", data, base, typed="gentle")
 
 
 def test_a_refresh_with_nothing_to_learn_says_so(world, base):

@@ -1,16 +1,20 @@
 """Review thresholds, set for a stated share of ordinary memes."""
 
 from bisect import bisect_right
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
+from scipy.special import logit
 
+from memetag.models.assessment import Assessment
 from memetag.models.bundles.bundle import Bundle
 from memetag.models.bundles.manifest import Score
+from memetag.models.policy import Policy
 
 # A score for a rare kind of harm would otherwise fill its share with posts that it thinks harmless.
 # By what a detector needs: those that see any words are calibrated on texts, where harm is common.
 _LOWEST = {"words": 0.6, "picture": 0.1, "meme": 0.1}
+_SUREST = 1e-6  # scores are rounded to this
 
 
 def with_thresholds(
@@ -28,7 +32,9 @@ def with_thresholds(
     highest = dict(zip(thresholds, -np.sort(-found, axis=0).T, strict=True))
 
     def flagging(count: int) -> dict[str, float]:
-        return {n: min(1.0, max(lowest[n], round(float(highest[n][count]) + 1e-6, 6))) for n in new}
+        return {
+            n: min(1.0, max(lowest[n], round(float(highest[n][count]) + _SUREST, 6))) for n in new
+        }
 
     def share(count: int) -> float:
         return float((found >= list((thresholds | flagging(count)).values())).any(axis=1).mean())
@@ -42,8 +48,41 @@ def with_thresholds(
         flagged = round(float((highest[name] >= chosen[name]).mean()), 4)
         return score.model_copy(update={"threshold": chosen[name], "false_positive_rate": flagged})
 
+    percentiles = _percentiles(harmless, Policy(review=thresholds | chosen, block={}))
+    return _with_scores(bundle, updated, percentiles)
+
+
+def _percentiles(rows: Sequence[Mapping[str, float]], policy: Policy) -> list[Mapping[str, float]]:
+    """The row in the middle of each hundredth, by risk."""
+    ranked = sorted(filter(None, rows), key=lambda row: policy.risk(Assessment(scores=row)) or 0)
+    return [ranked[len(ranked) * (2 * n + 1) // 200] for n in range(100) if ranked]
+
+
+def with_caption_calibrations(
+    bundle: Bundle, harmless: Sequence[Mapping[str, float]], rate: float
+) -> Bundle:
+    """Each score is lowered for captions until it flags at most its part of `rate` of these.
+
+    None is raised: a caption is one more chance of a false alarm for the same post.
+    """
+    count = int(rate * len(harmless) / len(bundle.manifest.scores))
+
+    def updated(name: str, score: Score) -> Score:
+        if name not in harmless[0]:
+            return score
+        passing = sorted(row[name] for row in harmless)[-count - 1] + _SUREST
+        wanted, own = logit(np.clip([passing, score.threshold], _SUREST, 1 - _SUREST))
+        lowered = {"intercept": score.calibration.intercept - max(0.0, float(wanted - own))}
+        return score.model_copy(update={"caption": score.calibration.model_copy(update=lowered)})
+
+    return _with_scores(bundle, updated, bundle.manifest.ordinary)
+
+
+def _with_scores(
+    bundle: Bundle, updated: Callable[[str, Score], Score], ordinary: Sequence[Mapping[str, float]]
+) -> Bundle:
     specs = [
         spec.model_copy(update={"scores": {n: updated(n, s) for n, s in spec.scores.items()}})
         for spec in bundle.manifest.detectors
     ]
-    return Bundle.of(bundle.manifest.name, specs, bundle.files)
+    return Bundle.of(bundle.manifest.name, specs, bundle.files, ordinary)

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
+from scipy.special import logit
 
 from memetag.models.bundles.bundle import Bundle
-from memetag.trainer.fit.thresholds import with_thresholds
+from memetag.trainer.fit.thresholds import with_caption_calibrations, with_thresholds
 
 NAMES = ("gore", "violence", "spam")
 DRAWS = np.random.default_rng(0).random((1000, 3)).round(6)
@@ -36,3 +37,20 @@ def test_tied_scores_do_not_flag_more_than_their_share(toy):
 def test_a_score_does_not_fill_its_share_with_rows_that_it_finds_harmless(toy):
     new = with_thresholds(Bundle.open(toy("base")), NAMES, rows(DRAWS / 100), 0.3)
     assert {score.false_positive_rate for score in new.manifest.scores.values()} == {0}
+
+
+def test_a_score_is_lowered_for_captions_to_its_part_of_the_share_and_never_raised(toy):
+    base = Bundle.open(toy("base", words=0.6))
+    typed = [{"violence": often, "spam": seldom / 10} for often, seldom, _ in DRAWS.tolist()]
+    scores = with_caption_calibrations(base, typed, 0.06).manifest.scores
+    flagged = [scores["violence"].of(m, caption=True) >= 0.6 for m in logit(DRAWS[:, 0])]
+    assert sum(flagged) == 20
+    assert scores["violence"].of(1.0) == base.manifest.scores["violence"].of(1.0)
+    assert scores["spam"].caption == scores["spam"].calibration
+    assert scores["gore"].caption is None
+
+
+def test_the_manifest_keeps_a_row_for_each_percentile_of_risk(toy):
+    harmless = [{"gore": n / 1000} for n in reversed(range(1000))] + [{}] * 50
+    new = with_thresholds(Bundle.open(toy("base")), ["gore"], harmless, 0.03)
+    assert new.manifest.ordinary == [{"gore": n / 1000} for n in range(5, 1000, 10)]
