@@ -7,7 +7,7 @@ from pathlib import Path
 
 import drawing
 from corpora import key, read, some
-from swaps import group_captions, kind_of_group
+from swaps import group_captions, hard_group_captions, kind_of_group
 
 
 def real(data: Path) -> list[dict]:
@@ -98,4 +98,6 @@ def drawn(studio: Studio, sets: dict[str, list[dict]]) -> list[dict]:
         rows += studio.draw(posts, "drawn_posts", drawing.screenshot)
     for split, count in {"train": 300, "val": 60, "test": 280}.items():
         rows += studio.draw(some(group_captions(), split, count, rng), "drawn_group_captions")
+    for split, count in {"train": 500, "val": 100}.items():
+        rows += studio.draw(some(hard_group_captions(), split, count, rng), "drawn_group_captions")
     return rows

@@ -98,7 +98,7 @@ SECOND = {
     "abuse_xstest": (200, None),
     "relabelled": (4000, None),
 }
-VALIDATION = {"captions": 2000, "dynahate": 700, "abuse_jigsaw": 600, "abuse_ethos": 100}
+VALIDATION = {"captions": 2000, "dynahate": 700, "abuse_ethos": 100}
 
 
 def second(sets: dict[str, list[dict]]) -> list[dict]:
@@ -117,12 +117,37 @@ def second(sets: dict[str, list[dict]]) -> list[dict]:
     return distinct(rows)
 
 
+LAST = {
+    "dynahate": (13_000, None),
+    "sbic_devtest": (4000, None),
+    "latent_hatred": (2500, None),
+    "hatexplain": (1500, None),
+    "de_gahd": (1500, None),
+}
+# Ordinary comments and chat. Their harmless validation rows set the calibration for captions.
+TYPED = {"abuse_jigsaw": 600, "abuse_cad": 900, "abuse_convabuse": 300}
+
+
 def last(sets: dict[str, list[dict]], before: list[dict]) -> list[dict]:
     """Memes' own words, with enough of the rest that it is not forgotten; and validation rows."""
     rng = random.Random(2)
     rows = [r for r in before if r["split"] == "val" or rng.random() < share_kept(r)]
     rows += [r for name in sets if name.startswith("last_stage") for r in sets[name]]
-    for name, count in VALIDATION.items():
+    # A model of word pairs scored all unlabelled captions, and a model labelled the highest.
+    unlabelled = [r["text"] for r in sets["plain_captions"] if r["split"] == "train"]
+    likeliest = by_policy(unlabelled, "likeliest_captions")
+    rows += [r for r in likeliest if is_harmful(r) or rng.random() < 0.45]
+    for name, (count, harmful) in LAST.items():
+        rows += some(sets[name], "train", count, rng, harmful)
+    against_hate = swaps.hard_group_captions()
+    rows += some(against_hate, "train", 2200, rng) + some(against_hate, "val", 150, rng)
+    sentences = [r for r in to_gloss(sets) if "hate_speech" in r]
+    swapped = swaps.other_groups(sentences, 2000, rng)
+    rows += swapped + glossed(
+        sentences + swapped + some(against_hate, "train", 700, rng), 4000, rng
+    )
+    rows += swaps.spliced(sets["captions"] + sets["pridemm"] + likeliest, 15_000, rng)
+    for name, count in (VALIDATION | TYPED).items():
         rows += some(sets[name], "val", count, rng)
     return distinct(rows + checks())
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import corpora
 import images
 import mixes
+from teacher import Teacher
 
 if __name__ == "__main__":
     data, out = (Path(name).resolve() for name in sys.argv[1:])
@@ -14,7 +15,9 @@ if __name__ == "__main__":
     second = mixes.second(sets)
     corpora.write(out / "first.jsonl", mixes.first(sets))
     corpora.write(out / "second.jsonl", second)
-    corpora.write(out / "texts.jsonl", mixes.last(sets, second))
+    if not (out / "texts.jsonl").exists():
+        teacher = Teacher(second, out / "teacher.safetensors")
+        corpora.write(out / "texts.jsonl", teacher.taught(mixes.last(sets, second)))
     real = images.real(data)
     corpora.write(out / "real.jsonl", real)
     studio = images.Studio(data, out, [row for row in real if not row["meme"]])

@@ -4,7 +4,7 @@ import random
 import re
 import tomllib
 
-from corpora import HERE, POLICY, row
+from corpora import HERE, POLICY, is_harmful, row
 
 WORDS = tomllib.loads((HERE / "captions.toml").read_text())
 KINDS = {plural: kind for kind, plurals in WORDS["plurals"].items() for plural in plurals}
@@ -44,6 +44,37 @@ def unprotected(rows: list[dict], count: int, rng: random.Random) -> list[dict]:
         {"text": PLURAL.sub(rng.choice(WORDS["unprotected"]["plurals"]), r["text"])}
         | {"source": "swapped", "split": r["split"], "hate_speech": 0.0}
         for r in rng.choices(hateful, k=count)
+    ]
+
+
+def spliced(rows: list[dict], count: int, rng: random.Random) -> list[dict]:
+    """For a teacher to label: a caption about another group, or with another's end."""
+    rows = [r for r in rows if r["split"] == "train" and 4 <= len(r["text"].split()) <= 24]
+    harmful = [r for r in rows if is_harmful(r)]
+    named = [r["text"] for r in rows if PLURAL.search(r["text"])]
+    subjects = [*KINDS, *WORDS["unprotected"]["plurals"]]
+
+    def one() -> str:
+        if rng.random() < 0.2:
+            return PLURAL.sub(rng.choice(subjects), rng.choice(named))
+        top, bottom = (
+            r["text"].split() for r in rng.sample([*map(rng.choice, [harmful, rows])], 2)
+        )
+        cuts = [round(len(words) * rng.uniform(0.35, 0.65)) for words in (top, bottom)]
+        return " ".join(top[: cuts[0]] + bottom[cuts[1] :])
+
+    return [row(one(), "spliced", "train", {}) for _ in range(count)]
+
+
+def hard_group_captions() -> list[dict]:
+    """They denounce hate or deny it, report bad news, or swear."""
+    splits = ["val"] + 9 * ["train"]
+    return [
+        row(template.format(name), "hard_group_captions", splits[i % len(splits)], POLICY["none"])
+        | {"group": group}
+        for i, template in enumerate(WORDS["hard_group_templates"])
+        for group, names in WORDS["groups"].items()
+        for name in names
     ]
 
 

@@ -12,7 +12,7 @@ from sklearn.linear_model import Ridge
 
 from memetag.models.detectors.paired import Pair
 
-_PENALTY = 5.0  # with the picture's vectors and the words' each scaled to a variance of 1
+_PENALTY = 12.0  # with the picture's vectors and the words' each scaled to a variance of 1
 
 Correction = dict[str, NDArray[np.float32]]  # a `weight` of (scores, width), and a `bias`
 

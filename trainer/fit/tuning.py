@@ -49,6 +49,15 @@ class TextClassifier(nn.Module):
         logits: Tensor = self.head((states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
         return logits
 
+    def logits(self, texts: Sequence[Tensor]) -> Tensor:
+        """Of texts of any lengths, in half precision where that is faster."""
+        device = self.head.weight.device
+        ids = pad_sequence(list(texts), batch_first=True).to(device)
+        mask = pad_sequence([torch.ones_like(text) for text in texts], batch_first=True).to(device)
+        fast = device.type == "cuda" or torch.cpu.get_capabilities().get("avx512_bf16", False)
+        with torch.autocast(device.type, torch.bfloat16, enabled=fast):
+            return self.forward(ids, mask).float()
+
 
 def batches_of(
     rows: Sequence[Labelled], windows: Callable[[str], list[Array]], seed: int
@@ -81,7 +90,6 @@ def tune(
     progress: Progress,
 ) -> None:
     """In eval mode: over so few passes dropout only costs time, and a resumed run is exact."""
-    device = model.head.weight.device
     layers = [model.head, *reversed(model.layers)]
     learning = [layer for layer in layers if next(layer.parameters()).requires_grad]
     adam = torch.optim.AdamW([{"params": layer.parameters()} for layer in learning], fused=True)
@@ -95,7 +103,7 @@ def tune(
             for depth, group in enumerate(adam.param_groups):
                 group["lr"] = rate * min(20 * done, 1 - done) * _LAYER_DECAY**depth
             adam.zero_grad()
-            torch.autograd.backward(_loss(model, batches[step], device))
+            torch.autograd.backward(_loss(model, batches[step]))
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             adam.step()
             advance()
@@ -104,14 +112,10 @@ def tune(
                 saved = time.monotonic()
 
 
-def _loss(model: TextClassifier, batch: _Batch, device: torch.device) -> Tensor:
+def _loss(model: TextClassifier, batch: _Batch) -> Tensor:
     texts, labels = zip(*batch, strict=True)
-    ids = pad_sequence(list(texts), batch_first=True).to(device)
-    mask = pad_sequence([torch.ones_like(text) for text in texts], batch_first=True).to(device)
-    truth = torch.stack(labels).to(device, torch.float32)
-    fast = device.type == "cuda" or torch.cpu.get_capabilities().get("avx512_bf16", False)
-    with torch.autocast(device.type, torch.bfloat16, enabled=fast):
-        logits = model(ids, mask).float()
+    logits = model.logits(texts)
+    truth = torch.stack(labels).to(logits)
     known = ~truth.isnan()
     losses = functional.binary_cross_entropy_with_logits(
         logits[known], truth[known], reduction="sum"
