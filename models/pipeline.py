@@ -93,7 +93,12 @@ class Pipeline:
         return self._assessment(*_detect(self._for_words_alone(), extraction, features, [0]))
 
     def judge_caption(
-        self, caption: Caption, own: Assessment | BadPost, parts: Sequence[Judged], *, cached: bool
+        self,
+        caption: Caption,
+        own: Assessment | BadPost,
+        parts: Sequence[Judged],
+        *,
+        cached: bool = False,
     ) -> Judged:
         """From its `own` result and its spans, which are short and take the caller's thread."""
         spans = [self.result(span) for span in self.judge.spans(caption, own, parts)]

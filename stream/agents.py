@@ -42,7 +42,7 @@ _Result = TypeVar("_Result")
 def faust_app(settings: WorkerSettings, posts: "Posts") -> App:
     app = App(settings, posts.shares, posts.drain)
     # A restart would not bring a Schema Registry back, so waiting for one is no stall.
-    posts.on_delay = lambda: app.reader.on_commit()
+    posts.on_progress = lambda: app.reader.on_commit()
     topics = app.topic(settings.posts_topic, settings.retries, acks=False, allow_empty=True)
 
     @app.agent(topics, name="memetag.posts", supervisor_strategy=CrashingSupervisor)
@@ -69,7 +69,7 @@ class Posts:
     def __post_init__(self) -> None:
         self._inference = self.assessor.inference
         self._parser = Parser(self.settings)
-        self.on_delay: Callable[[], None] = lambda: None
+        self.on_progress: Callable[[], None] = lambda: None
         self._guard = BlockGuard(self.settings.max_block_rate)
         self._parts = parts = Parts(self.links, self.assessor, self.replica)
         records, retries = max(_OPEN_RECORDS, 2 * parts.slots), self.settings.retries
@@ -158,7 +158,7 @@ class Posts:
         except SetupError as error:
             log.error("Posts are waiting. %s", error, extra=record.for_log(seldom=True))
         metrics.SCHEMA_RETRIES.inc()
-        self.on_delay()
+        self.on_progress()
         await asyncio.sleep(_SCHEMA_RETRY_SECONDS)
         return None
 
@@ -189,6 +189,8 @@ class Posts:
     ) -> asyncio.Task[Examined]:
         task = self._start(self._parts.examine(piece, post.record, ticket, slot))
         task.add_done_callback(lambda _: slot.close())
+        if len(post.parts) > 1:  # 20 heavy parts can take longer than a stall does
+            task.add_done_callback(lambda _: self.on_progress())
         return task
 
     def _start(self, work: Coroutine[None, None, _Result]) -> asyncio.Task[_Result]:

@@ -1,22 +1,23 @@
 """The path of one part of a post, or of a caption, up to its assessment. Start at `Parts.examine`.
 
 Each has a slot of its own and gives it back when it is done. So the parts of a post never wait for
-each other, and a post of 20 images holds no more memory than 20 posts do.
+each other's slots. A post's links together hold no more memory than the largest image does.
 """
 
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
+from weakref import WeakValueDictionary
 
 from memetag.models.assessment import Assessment
 from memetag.models.captions import Caption
 from memetag.models.errors import BadPost
-from memetag.models.post import Content, content_key
+from memetag.models.post import MAX_IMAGE_BYTES, MAX_PARTS, Content, content_key
 from memetag.stream import metrics
 from memetag.stream.bank.replica import Replica
 from memetag.stream.inference.assessor import Assessed, Assessor
@@ -57,6 +58,7 @@ class Parts:
         self.total_bytes = max(_IMAGE_BYTES_IN_HAND, photos)
         self._slots = Limiter(self.slots, self.total_bytes)
         self._heavy_slots = Limiter(_HEAVY_SLOTS, self.total_bytes)
+        self._shares: WeakValueDictionary[Ticket, Limiter] = WeakValueDictionary()
         self._downloads: set[asyncio.Timeout] = set()
 
     async def slot_for(self, piece: Piece, ticket: Ticket) -> Slot:
@@ -67,7 +69,7 @@ class Parts:
 
     async def examine(self, piece: Piece, record: Record, ticket: Ticket, slot: Slot) -> Examined:
         if isinstance(piece, BadPost):
-            return Examined(self._failed(piece))
+            return Examined(self._failed(piece.code, piece.message))
         if not isinstance(piece, Link):
             return await self._assess(piece, record, slot)
 
@@ -77,25 +79,30 @@ class Parts:
         if known := await self._recall(piece, before):
             return known
 
-        # Download.
-        try:
-            history = history.model_copy(update={"code": before.code})
-            content, cut_short = await self._download(piece, history, ticket, slot)
-        except BadPost as problem:
-            return Examined(
-                self._failed(problem), link=LinkState(error=(problem.code, problem.message))
-            )
-        except Unavailable as failure:
-            for_now = self._failed(BadPost("url_unavailable", f"{failure}; it is being retried."))
-            extra = record.for_log(seldom=True)
-            log.warning("Downloads are failing, and will be retried: %s", failure, extra=extra)
-            return Examined(for_now, link=LinkState(code=failure.code), waiting="failed")
-        except TimeoutError:
-            log.debug("Handing on a download that the drain interrupted", extra=record.for_log())
-            for_now = self._failed(BadPost("url_unavailable", "The download is being retried."))
-            return Examined(for_now, link=before, waiting="interrupted")
+        # Download, and assess.
+        share = self._shares.setdefault(ticket, Limiter(MAX_PARTS, MAX_IMAGE_BYTES))
+        with ExitStack() as of_share:
 
-        return await self._assess(content, record, slot, cut_short)
+            async def take_slot(size: int) -> None:
+                of_share.push(await share.acquire(size))
+                slot.push(await self._slots.acquire(size, ticket.partition))
+
+            try:
+                history = history.model_copy(update={"code": before.code})
+                content, cut_short = await self._download(piece, history, ticket, take_slot)
+            except BadPost as problem:
+                error = problem.code, problem.message
+                return Examined(self._failed(*error), link=LinkState(error=error))
+            except Unavailable as failure:
+                extra = record.for_log(seldom=True)
+                log.warning("Downloads are failing, and will be retried: %s", failure, extra=extra)
+                for_now = self._failed("url_unavailable", f"{failure}; it is being retried.")
+                return Examined(for_now, link=LinkState(code=failure.code), waiting="failed")
+            except TimeoutError:
+                log.debug("Handing on a download that a drain interrupted", extra=record.for_log())
+                for_now = self._failed("url_unavailable", "The download is being retried.")
+                return Examined(for_now, link=before, waiting="interrupted")
+            return await self._assess(content, record, slot, cut_short)
 
     def interrupt_downloads(self) -> None:
         for download in self._downloads:
@@ -125,7 +132,7 @@ class Parts:
         """None if it is still to be done, or if Redis has lost it."""
         if before.error:
             overlay = link.overlay_text if before.sha256 else None
-            return Examined(self._failed(BadPost(*before.error)), before.sha256, overlay, before)
+            return Examined(self._failed(*before.error), before.sha256, overlay, before)
         if not before.sha256:
             return None
         key = content_key(before.sha256, link.overlay_text)
@@ -136,13 +143,13 @@ class Parts:
         return Examined(assessed, before.sha256, link.overlay_text, before)
 
     async def _download(
-        self, link: Link, history: History, ticket: Ticket, slot: Slot
+        self,
+        link: Link,
+        history: History,
+        ticket: Ticket,
+        take_slot: Callable[[int], Awaitable[None]],
     ) -> tuple[Content, bool]:
         """The image and whether it is cut short. Raises BadPost, Unavailable or TimeoutError."""
-
-        async def take_slot(size: int) -> None:
-            slot.push(await self._slots.acquire(size, ticket.partition))
-
         async with self._until_drain(ticket):
             # Capped, in case the clock of the worker that set it runs ahead.
             await asyncio.sleep(min((history.due or 0) - time.time(), MAX_BACKOFF_SECONDS))
@@ -172,8 +179,8 @@ class Parts:
             bare = await self._assessor.assess(Content(image=content.image))
             await replica.complete(content.sha256, bare.result)
 
-    def _failed(self, problem: BadPost) -> Assessed:
-        return Assessed(self._inference.current, BadPost(problem.code, problem.message))
+    def _failed(self, code: str, message: str) -> Assessed:
+        return Assessed(self._inference.current, BadPost(code, message))
 
 
 def _size(content: Content | Caption) -> int:

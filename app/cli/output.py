@@ -75,9 +75,11 @@ def _row(verdict: Verdict) -> str:
     if len(text) > _EXCERPT:
         text = text[: _EXCERPT - 3] + "..."
     if worst:
-        text = f"({worst.score}) {text}"
+        text = f"({worst.score}{_place(verdict, worst.part)}) {text}"
     if verdict.error:
         text = f"({verdict.error.message})"
+    elif failure := verdict.failure:
+        text = f"{text} (Not all was judged. {failure.message})"
     elif verdict.unexamined:
         text = f"(unexamined: {', '.join(verdict.unexamined)}) {text}"
     answer = {True: "yes", False: "no", None: "-"}
@@ -89,6 +91,13 @@ def _row(verdict: Verdict) -> str:
     )
     row = _ROW.format(verdict.decision, risk, meme, language, cached, verdict.id, text)
     return printable(row).rstrip()
+
+
+def _place(verdict: Verdict, part: int | None) -> str:
+    """Nothing for a post that has only one."""
+    if len(verdict.parts) + bool(verdict.caption) < 2:
+        return ""
+    return " in the caption" if part is None else f" in part {part}"
 
 
 def _cells(verdict: Verdict, columns: Sequence[str]) -> dict[str, object]:
@@ -105,13 +114,15 @@ def _cells(verdict: Verdict, columns: Sequence[str]) -> dict[str, object]:
         "text": verdict.text,
         "language": verdict.language,
         "evidence": " | ".join(
-            f"{each.score}: {each.text}" if each.text else each.score for each in verdict.evidence
+            ": ".join(filter(None, [each.score + _place(verdict, each.part), each.text]))
+            for each in verdict.evidence
         ),
         "unexamined": " ".join(verdict.unexamined),
-        "error": verdict.error and verdict.error.message,
+        "error": verdict.failure and verdict.failure.message,
         "sha256": verdict.sha256,
         "model": verdict.model,
         "cached": verdict.cached,
+        "parts": " ".join(part.decision for part in verdict.parts),
         "other_scores": " ".join(f"{name}={score}" for name, score in scores.items()),
     }
 

@@ -8,14 +8,18 @@ import typer
 
 from memetag.cli.options import with_settings
 from memetag.cli.output import Format, VerdictWriter, progress
-from memetag.models.errors import SetupError
-from memetag.models.images.files import find_images
+from memetag.cli.posts import CaptionFlag, TogetherFlag, posts_of
 from memetag.models.settings import ModelSettings
 
 
 @with_settings
 def scan(
-    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Images and folders.")],
+    paths: Annotated[
+        list[Path] | None, typer.Argument(metavar="PATH...", help="Images, clips and folders.")
+    ] = None,
+    *,
+    caption: CaptionFlag = None,
+    together: TogetherFlag = False,
     settings: ModelSettings,
     format: Annotated[Format, typer.Option(envvar="MEMETAG_FORMAT")] = Format.table,
 ) -> None:
@@ -23,25 +27,25 @@ def scan(
 
     The exit status is 1 if a file could not be judged.
     """
-    total = sum(1 for _ in find_images(paths))
-    if not total:
-        raise SetupError("There are no images in the folders given: check the path.")
+    total = sum(1 for _ in posts_of(paths, caption, together))
 
     # What loading makes is there to stay, and searching it for garbage would cost a second.
     gc.disable()
     import torch
 
     from memetag.models.pipeline import Pipeline
-    from memetag.moderator import Moderator
+    from memetag.moderator import Moderator, Post
 
     torch.set_num_threads(1)  # each core has a post of its own
     moderator = Moderator(Pipeline.load(settings))
     gc.freeze()
     gc.enable()
+    named = posts_of(paths, caption, together)
+    posts = (Post(id=name, images=files, caption=caption) for name, files in named)
     failed = False
     with progress("Judging", total) as advance, VerdictWriter(format) as writer:
-        for verdict in moderator.stream(find_images(paths)):
+        for verdict in moderator.stream(posts):
             writer.write(verdict)
-            failed |= verdict.error is not None
+            failed |= verdict.failure is not None
             advance()
     raise typer.Exit(int(failed))

@@ -13,11 +13,10 @@ import typer
 
 from memetag.cli.options import with_settings
 from memetag.cli.output import Format, VerdictWriter, printable, progress, stderr
+from memetag.cli.posts import CaptionFlag, TogetherFlag, posts_of
 from memetag.local import stack
 from memetag.local.demo import run_demo, write_files
 from memetag.models.bank.feedback import Feedback
-from memetag.models.errors import SetupError
-from memetag.models.images.files import find_images, path_id
 from memetag.models.settings import CacheSettings, ModelSettings
 from memetag.models.verdict import Verdict
 from memetag.samples import draw_meme, samples
@@ -44,25 +43,27 @@ def demo(
     repeat: Annotated[
         int, typer.Option(min=1, help="Post them this many times, to see reposts cached.")
     ] = 1,
+    caption: CaptionFlag = None,
+    together: TogetherFlag = False,
     base64: Base64Flag = False,
     format: FormatFlag = Format.table,
     settings: ModelSettings,
 ) -> None:
     """Put images through a local Kafka, Redis and worker, and print the verdicts."""
-    files = _files(paths) if paths else None
+    posts = list(posts_of(paths, caption, together)) if paths or caption else None
     _interrupt_on_signals()
     errors = 0
     with stack.running(settings.cache_dir) as servers, VerdictWriter(format) as writer:
-        named = files or write_files(servers.folder, samples())
+        named = posts or write_files(servers.folder, samples(), together=together)
         with progress("Judging", len(named) * repeat) as advance:
 
             def show(verdict: Verdict) -> None:
                 nonlocal errors
-                errors += verdict.error is not None
+                errors += verdict.failure is not None
                 writer.write(verdict)
                 advance()
 
-            run_demo(servers, settings, named, show, repeat=repeat, as_json=base64)
+            run_demo(servers, settings, named, show, repeat=repeat, caption=caption, as_json=base64)
     if errors:
         raise typer.Exit(1)
 
@@ -112,15 +113,19 @@ def worker(settings: WorkerSettings) -> None:
 
 @with_settings
 def submit(
-    paths: Annotated[list[Path], typer.Argument(help="Images, or folders of them.")],
+    paths: Annotated[
+        list[Path] | None, typer.Argument(help="Images and clips, or folders of them.")
+    ] = None,
     *,
+    caption: CaptionFlag = None,
+    together: TogetherFlag = False,
     base64: Base64Flag = False,
     settings: KafkaSettings,
 ) -> None:
     """Post image files, each with its path as its id."""
-    files = _files(paths)
-    with _tally("Posting", len(files), f"Posted {{}} to {settings.posts_topic}") as report:
-        run(settings, client.submit(settings, files, report, as_json=base64))
+    posts = list(posts_of(paths, caption, together))
+    with _tally("Posting", len(posts), f"Posted {{}} to {settings.posts_topic}") as report:
+        run(settings, client.submit(settings, posts, report, caption=caption, as_json=base64))
 
 
 @with_settings
@@ -214,12 +219,6 @@ def _tally(doing: str, total: int | None, summary: str) -> Iterator[Callable[[st
     stderr.print(summary.format(f"{sent} of {sent + failed}"))
     if failed:
         raise typer.Exit(1)
-
-
-def _files(paths: list[Path]) -> list[tuple[str, Path]]:
-    if not (files := [(path_id(path), path) for path in find_images(paths)]):
-        raise SetupError("There are no images there: give an image or a folder of them.")
-    return files
 
 
 def _selection(code: CodeFlag, id: IdFlag, since: SinceFlag) -> dead_letters.Selection:

@@ -22,19 +22,25 @@ _UNPOSTED = Judge(model="none", policy=Policy(review={}, block={}))
 log = logging.getLogger(__name__)
 
 
-def write_files(folder: Path, images: Mapping[str, bytes]) -> list[tuple[str, Path]]:
+def write_files(
+    folder: Path, images: Mapping[str, bytes], *, together: bool
+) -> list[tuple[str, list[Path]]]:
+    """Gives each post's id and files."""
     for name, image in images.items():
         (folder / name).write_bytes(image)
-    return [(name, folder / name) for name in images]
+    if together:
+        return [("samples", [folder / name for name in images])]
+    return [(name, [folder / name]) for name in images]
 
 
 def run_demo(
     stack: Stack,
     settings: ModelSettings,
-    files: Sequence[tuple[str, Path]],
+    posts: Sequence[tuple[str, Sequence[Path]]],
     show: Callable[[Verdict], None],
     *,
     repeat: int = 1,
+    caption: str | None = None,
     as_json: bool = False,
 ) -> None:
     """Each round is posted when the one before has all of its verdicts."""
@@ -54,7 +60,7 @@ def run_demo(
         async with asyncio.TaskGroup() as tasks, aclosing(verdicts):
             watching = tasks.create_task(_watch(worker))
             for _ in range(repeat):
-                await client.submit(kafka, files, report, as_json=as_json)
+                await client.submit(kafka, posts, report, caption=caption, as_json=as_json)
                 while len(judged) < posted:
                     verdict = await anext(verdicts)
                     if verdict.source not in judged:  # delivery is at least once

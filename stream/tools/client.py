@@ -4,7 +4,7 @@ import asyncio
 import base64
 import json
 import logging
-from collections.abc import AsyncGenerator, Callable, Iterable
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from contextlib import aclosing
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from memetag.stream.inference.batching import Limiter, Slot
 from memetag.stream.kafka.clients import new_producer
 from memetag.stream.kafka.outbox import TOO_LARGE
 from memetag.stream.kafka.topics import partitions_of, read_topic
-from memetag.stream.settings import MAX_MESSAGE_BYTES, KafkaSettings
+from memetag.stream.settings import MAX_MESSAGE_BYTES, MAX_RECORD_BYTES, KafkaSettings
 from memetag.stream.wire.parser import is_json
 
 log = logging.getLogger(__name__)
@@ -25,12 +25,13 @@ log = logging.getLogger(__name__)
 
 async def submit(
     settings: KafkaSettings,
-    files: Iterable[tuple[str, Path]],
+    posts: Iterable[tuple[str, Sequence[Path]]],
     report: Callable[[str, BadPost | None], None],
     *,
+    caption: str | None = None,
     as_json: bool = False,
 ) -> None:
-    """Post each file under its name. `report` hears when the broker has it, or why it has not."""
+    """Send each post's files under its id. `report` hears when the broker has it, or why not."""
     await partitions_of(settings, [settings.posts_topic])
     slots = Limiter(64, MAX_MESSAGE_BYTES)
 
@@ -45,17 +46,29 @@ async def submit(
         slot.close()
 
     async with new_producer(settings) as producer, asyncio.TaskGroup() as sending:
-        for name, file in files:
+        for name, files in posts:
             try:
-                value = await asyncio.to_thread(read_image, file)
+                value = await asyncio.to_thread(_value, name, files, caption, as_json)
             except BadPost as problem:
                 report(name, problem)
                 continue
-            # Raw, a file that holds JSON would be taken for a post, and answered under its id.
-            if is_json(value) or (as_json and value):
-                post = {"id": name, "image_base64": base64.b64encode(value).decode()}
-                value = json.dumps(post).encode()
             sending.create_task(send(producer, name, value, await slots.acquire(len(value))))
+
+
+def _value(name: str, files: Sequence[Path], caption: str | None, as_json: bool) -> bytes:
+    images = [read_image(file) for file in files]
+    alone = len(images) == 1 and not caption
+    # Raw, a file that holds JSON would be taken for a post, and answered under its id.
+    if alone and not (is_json(images[0]) or (as_json and images[0])):
+        return images[0]
+    parts = [{"image_base64": base64.b64encode(image).decode()} for image in images]
+    fields = parts[0] if alone else {"images": parts, "caption": caption}
+    if len(value := json.dumps({"id": name, **fields}).encode()) > MAX_RECORD_BYTES:
+        limit = f"{MAX_RECORD_BYTES >> 20} MB"
+        raise BadPost(
+            "too_large", f"As base64, the post is over {limit}: post links to its images."
+        )
+    return value
 
 
 async def verdicts(

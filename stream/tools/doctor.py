@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 from redis.asyncio import RedisCluster
 from redis.exceptions import AuthenticationError, ResponseError
@@ -18,15 +18,13 @@ from memetag.stream.kafka import clients
 from memetag.stream.kafka.clients import check_brokers
 from memetag.stream.kafka.topics import Topic, describe_topics, holds_images, size_limit
 from memetag.stream.settings import TopicSettings, WorkerSettings
+from memetag.stream.tools.path_checks import Level, Remark, check_paths
 from memetag.stream.wire.codecs import Codec
 
 _PATIENCE_SECONDS = 10
 _VERDICT_BYTES = 1_000_000  # the largest verdict, or dead letter without its image
 
 T = TypeVar("T")
-# A fault stops a worker or loses something. A warning may be a choice.
-Level = Literal["ok", "warning", "fault"]
-Remark = tuple[Level, str]
 
 
 def examine(settings: WorkerSettings, canary: bytes | None) -> Iterator[tuple[Level, str, str]]:
@@ -39,6 +37,7 @@ def examine(settings: WorkerSettings, canary: bytes | None) -> Iterator[tuple[Le
         "topic": _topics,
         "redis": _redis,
         "schemas": _schemas,
+        "paths": _paths,
         "registry": _registry,
         "bundle": _bundle,
         "policy": _policy,
@@ -48,7 +47,7 @@ def examine(settings: WorkerSettings, canary: bytes | None) -> Iterator[tuple[Le
         checks["models"] = lambda settings: _models(settings, canary)
     faults: dict[str, str] = {}
     for subject, check in checks.items():
-        if subject == "topic" and "kafka" in faults:
+        if subject in ("topic", "paths") and faults.keys() & {"kafka", "topic", "schemas"}:
             continue
         try:
             yield from ((level, subject, text) for level, text in check(settings))
@@ -116,6 +115,11 @@ def _keeping(settings: TopicSettings, topic: Topic) -> Iterator[Remark]:
         yield "warning", "keeps records for ever. Set cleanup.policy=delete and retention.ms."
     elif topic.name == settings.posts_topic and topic.limited_in_size:
         yield "warning", "a backlog over retention.bytes is deleted unjudged. Check that it fits."
+
+
+def _paths(settings: WorkerSettings) -> Iterator[Remark]:
+    if _ask_kafka(settings, describe_topics(settings, [settings.posts_topic])):
+        yield from clients.run(settings, check_paths(settings))
 
 
 def _redis(settings: WorkerSettings) -> Iterator[Remark]:

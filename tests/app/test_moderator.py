@@ -7,7 +7,7 @@ import pytest
 from pictures import animation, card, encode, scene, write_on
 
 import memetag
-from memetag.models.post import MAX_TEXT_CHARS
+from memetag.models.post import MAX_PARTS, MAX_TEXT_CHARS
 from memetag.samples import draw_meme, samples
 
 MEME = draw_meme("me on monday", "waiting for friday", seed=1)
@@ -101,3 +101,46 @@ def test_only_the_operator_makes_the_model_block():
 def test_a_bad_setting_is_named():
     with pytest.raises(memetag.MemetagError, match="device"):
         memetag.Moderator.load(device="abacus")
+
+
+def test_a_post_of_several_images_gets_the_verdict_of_its_worst(moderator):
+    images = [MEME, b"junk", (MEME, HOSTILE)]
+    post, many = memetag.Post(images=images), memetag.Post(images=[MEME] * (MAX_PARTS + 1))
+    verdict, alone, crowd, empty = moderator.moderate(
+        [post, memetag.Post(MEME, overlay_text=HOSTILE), many, memetag.Post(images=[])]
+    )
+    assert [part.decision for part in verdict.parts] == ["allow", "error", "review"]
+    assert (verdict.part, verdict.parts[2], verdict.risk) == (2, alone.parts[0], alone.risk)
+    assert (crowd.decision, crowd.unexamined, len(crowd.parts)) == ("review", ["parts"], MAX_PARTS)
+    assert (empty.decision, empty.parts) == ("skip", [])
+
+
+def test_a_caption_is_judged_and_never_replaces_ocr(moderator):
+    kind, hostile, alone, long = moderator.moderate(
+        [
+            memetag.Post(MEME, caption="so true"),
+            memetag.Post(MEME, caption=HOSTILE),
+            memetag.Post(caption=HOSTILE),
+            memetag.Post(caption="\ufdfa" * MAX_TEXT_CHARS),
+        ]
+    )
+    assert [v.decision for v in (kind, hostile, alone)] == ["allow", "review", "review"]
+    assert (hostile.evidence[0].part, hostile.evidence[0].text) == (None, HOSTILE)
+    assert hostile.parts[0].text == kind.parts[0].text == "ME ON MONDAY\n\nWAITING FOR FRIDAY"
+    assert hostile.sha256 not in (hostile.parts[0].sha256, alone.sha256)
+    assert (long.decision, "text" in long.unexamined) == ("review", True)
+
+
+@pytest.mark.parametrize("shown_first", [True, False])
+def test_a_sentence_that_spans_picture_and_caption_is_caught(moderator, shown_first):
+    halves = ["i think that all muslims", "should be thrown out with the rubbish"]
+    shown, typed = halves if shown_first else halves[::-1]
+    picture, caption, both = moderator.moderate(
+        [
+            memetag.Post(MEME, overlay_text=shown),
+            memetag.Post(caption=typed),
+            memetag.Post(MEME, overlay_text=shown, caption=typed),
+        ]
+    )
+    assert [v.decision for v in (picture, caption, both)] == ["allow", "allow", "review"]
+    assert all(half in both.evidence[0].text for half in halves)

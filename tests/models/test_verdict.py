@@ -4,10 +4,11 @@ from datetime import UTC, datetime
 import pytest
 
 from memetag.models.assessment import Assessment
-from memetag.models.bank.entry import Match
+from memetag.models.bank.entry import Match, caption_hash
+from memetag.models.captions import Caption
 from memetag.models.errors import BadPost
 from memetag.models.policy import Policy
-from memetag.models.post import Content, Envelope, Source
+from memetag.models.post import MAX_PARTS, MAX_TEXT_CHARS, Content, Envelope, Source
 from memetag.models.settings import PolicySettings
 from memetag.models.verdict import Judge, Verdict
 
@@ -126,3 +127,38 @@ def test_overlay_text_is_part_of_the_key_unless_blank():
     ]
     assert keys[0] == keys[1]
     assert len(set(keys)) == 3
+
+
+def test_a_post_of_twenty_parts_fits_a_record_whatever_it_holds():
+    words = "\x01" * MAX_TEXT_CHARS  # each takes six bytes in JSON
+    labels = {f"{n:\x01<256}": "\x01" * 256 for n in range(32)}
+    scores = dict.fromkeys(["harmful", "hate_speech", "violence", "harassment"], 0.6)
+    found = Assessment(text=words, scores=scores, evidence=dict.fromkeys(scores, words[:401]))
+    near = match("review").model_copy(update={"labels": labels})
+    envelope = Envelope(id=words[:4096], post_id=words[:4096], metadata={"a": "a" * 2**18})
+    for count in (1, MAX_PARTS):
+        parts = [JUDGE.part("0" * 64, words, found, match=near)] * count
+        verdict = JUDGE.combine(envelope, parts, JUDGE.caption(Caption(text=words), [found], parts))
+        assert len(verdict.model_dump_json().encode()) < 950_000
+        assert verdict.text == verdict.overlay_text == words
+        assert verdict.parts[-1].overlay_sha256 == caption_hash(words)
+
+
+def test_with_text_off_no_part_caption_or_span_has_the_words():
+    calm = Assessment(text="secret", tags=("secret",), scores={"hate_speech": 0.1})
+    span = Assessment(
+        text="secret", scores={"hate_speech": 0.6}, evidence={"hate_speech": "secret"}
+    )
+    for with_text in (True, False):
+        judge = Judge(model="test", policy=POLICY, with_text=with_text)
+        parts = [judge.part("0" * 64, "secret", calm)] * 2
+        caption = judge.caption(Caption(text="secret"), [calm, span], parts)
+        verdict = judge.combine(Envelope(id="a"), parts, caption)
+        assert ("secret" in verdict.model_dump_json(), verdict.decision) == (with_text, "review")
+
+
+def test_a_post_counts_once_towards_the_hold_and_none_of_its_parts_blocks_past_it():
+    asked, parts = [], [JUDGE.part(digit * 64, None, meme(hate_speech=1)) for digit in "01"]
+    verdict = JUDGE.combine(Envelope(id="a"), parts, holds=lambda b: asked.append(b) or True)
+    assert asked == [True]
+    assert [each.decision for each in (verdict, *verdict.parts)] == ["review"] * 3

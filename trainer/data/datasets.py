@@ -1,5 +1,6 @@
 """Data sets as they are distributed, and users' own, as examples."""
 
+import json
 import logging
 import os
 import re
@@ -12,6 +13,7 @@ from pathlib import Path
 from memetag.models.assessment import NO_CLASS
 from memetag.models.errors import DataError
 from memetag.models.images.files import find_images
+from memetag.models.post import MAX_PARTS
 from memetag.models.tables import is_workbook, suffix
 from memetag.trainer.data.examples import (
     HARM_WORDS,
@@ -68,7 +70,11 @@ def read_datasets(paths: Sequence[Path], images: Sequence[Path] = ()) -> list[Ex
             )
         examples += usable
     # Hateful Memes lists some images in both of its dev files.
-    examples = list({repr((replace(e, where=""), e.text)): e for e in examples}.values())
+    examples = list(
+        {
+            repr((replace(e, where=""), e.text, e.more_images, e.caption)): e for e in examples
+        }.values()
+    )
     return with_feedback(examples, feedback, images) if feedback else examples
 
 
@@ -114,7 +120,10 @@ def _class_folders(root: Path, source: str, split: Split | None) -> Iterator[Exa
 def _table(path: Path) -> Iterator[Example | DataError]:
     rows = list(read_table(path))
     good = [row for _, row in rows if isinstance(row, dict)]
-    if not any("image" in row for row in good) and (column := _image_column(path, good)):
+    listed = (name for row in good for name, _ in _listed(path, row.get("images", "")))
+    of_posts = any(_locate(path.parent, name) for name in listed)
+    named = of_posts or any("image" in row for row in good)
+    if not named and (column := _image_column(path, good)):
         for cells in good:
             if column in cells:
                 cells["image"] = cells.pop(column)
@@ -126,13 +135,20 @@ def _table(path: Path) -> Iterator[Example | DataError]:
     if good and not any(is_label(name) for row in good for name in row):
         log.warning("%s has no `label` column, and is left out.", path)
         return
-    with_images = any("image" in row for row in good)
+    with_images = of_posts or any("image" in row for row in good)
+    for cells in good:
+        if not of_posts:
+            cells.pop("images", None)  # such as their number
+        if not with_images and (caption := cells.pop("caption", None)):
+            cells.setdefault("text", caption)
     for number, row in rows:
         try:
             if isinstance(row, DataError):
                 raise row
-            if with_images and "image" not in row:
+            if with_images and not row.keys() & {"image", "images", "caption"}:
                 raise DataError("no image is named")
+            if with_images:
+                row.pop("text", None)  # the words of the picture, which OCR reads
             yield _example(path, number, _decoded(row) if pridemm else row)
         except DataError as problem:
             yield DataError(f"{path}:{number}: {problem}")
@@ -171,10 +187,9 @@ def _decoded(row: Row) -> Row:
 
 
 def _example(path: Path, number: int, row: Row) -> Example:
-    image = None
-    if "image" in row and not (image := _locate(path.parent, row["image"])):
-        raise DataError(f"the image {row['image']!r} is missing")
-    if not image and "text" not in row:
+    images = _images(path, row)
+    image, text = images[0] if images else (None, row.get("text"))
+    if not (image or text or "caption" in row):
         raise DataError("no image and no text")
     given = {name: value for name, value in row.items() if slug(value) not in _ABSENT}
     tasks = {
@@ -200,7 +215,9 @@ def _example(path: Path, number: int, row: Row) -> Example:
         where=f"{path}:{number}",
         split=split_named(row["split"]) if "split" in row else split_in(path.name),
         image=image,
-        text=row.get("overlay_text" if image else "text"),
+        text=text,
+        more_images=tuple(images[1:]),
+        caption=row.get("caption"),
         harmful=harmful,
         scores=scores,
         meme=meme,
@@ -208,6 +225,34 @@ def _example(path: Path, number: int, row: Row) -> Example:
         keywords=tuple(filter(None, map(str.strip, row.get("keywords", "").split(",")))),
         group=row.get("group"),
     )
+
+
+def _images(path: Path, row: Row) -> list[tuple[Path, str | None]]:
+    """Each with its overlay text."""
+    named = [(row["image"], row.get("overlay_text"))] if "image" in row else []
+    if len(named := named + _listed(path, row.get("images", ""))) > MAX_PARTS:
+        raise DataError(f"over {MAX_PARTS} images")
+    images = []
+    for name, overlay_text in named:
+        if not (image := _locate(path.parent, name)):
+            raise DataError(f"the image {name!r} is missing")
+        images.append((image, overlay_text))
+    if len(images) == 1 and "overlay_text" in row:
+        return [(images[0][0], row["overlay_text"])]
+    return images
+
+
+def _listed(path: Path, cell: str) -> list[tuple[str, str | None]]:
+    """An `images` cell: a JSON list of names or of {image, overlay_text}, or names with marks."""
+    try:
+        items = json.loads(cell)
+    except (ValueError, RecursionError):
+        items = None
+    if not isinstance(items, list):
+        names = [cell] if _locate(path.parent, cell) else re.split(r"[,;|\n]", cell.strip("[]"))
+        items = filter(None, (name.strip(" \r'\"") for name in names))
+    objects = (item if isinstance(item, dict) else {"image": item} for item in items)
+    return [(str(o.get("image")), str(o.get("overlay_text") or "") or None) for o in objects]
 
 
 def _source(path: Path) -> str:

@@ -3,9 +3,9 @@
 import logging
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from memetag.models.errors import DataError
 
@@ -48,6 +48,9 @@ class Example:
     image: Path | None = None
     inline: Callable[[], bytes] | None = None  # reads an image that came inside the file `image`
     text: str | None = field(default=None, repr=False)  # with an image, it replaces OCR
+    # A whole post may have more images, each with its overlay text, and a caption.
+    more_images: tuple[tuple[Path, str | None], ...] = field(default=(), repr=False)
+    caption: str | None = field(default=None, repr=False)
     harmful: bool | None = None
     # By a score's name, from 0 to 1. Absent is unknown; 0.5 is half a vote, and is not ranked.
     scores: Mapping[str, float] = field(default_factory=dict)
@@ -60,6 +63,37 @@ class Example:
     def truth(self) -> bool | None:
         """The harm label to measure against: a non-meme that has none counts as harmless."""
         return False if self.harmful is None and self.meme is False else self.harmful
+
+    @property
+    def is_post(self) -> bool:
+        """Whether its labels are for more than one picture's words."""
+        return bool(self.more_images or self.caption)
+
+    def parts(self) -> list[Self]:
+        """A row for each image of a post, with the post's labels."""
+        images = [(self.image, self.text), *self.more_images] if self.image else []
+        return [
+            replace(
+                self,
+                where=f"{self.where}, image {n}",
+                image=image,
+                text=text,
+                more_images=(),
+                caption=None,
+            )
+            for n, (image, text) in enumerate(images)
+        ]
+
+    def caption_row(self) -> Self:
+        return replace(
+            self,
+            where=f"{self.where}, caption",
+            image=None,
+            text=self.caption,
+            more_images=(),
+            caption=None,
+            meme=None,
+        )
 
 
 def leave_out(problems: Sequence[str], of: tuple[Path, int] | None = None) -> None:

@@ -17,6 +17,7 @@ from typing import NamedTuple, Self
 
 from memetag.models.bank.entry import Rank, entry_key, image_of, rank
 from memetag.models.bank.feedback import Feedback
+from memetag.models.captions import Caption
 from memetag.models.errors import BadPost, DataError
 from memetag.models.images.files import find_images, read_image
 from memetag.trainer.data.examples import Example, leave_out, slug
@@ -81,13 +82,14 @@ def with_feedback(
 ) -> list[Example]:
     """The other examples, corrected and added to by the feedback."""
     latest, inline = _latest(files)
-    images = set(map(image_of, latest))
+    images = {image_of(key) for key, example in latest.items() if example.image}
     examples, known, on_disk = [], set(), {}
     for example in others:
         sha256 = _sha256(example.image) if example.image else None
         if sha256 and sha256 in images:
             on_disk[sha256] = example.image
-            if ruling := latest.get(key := entry_key(sha256, example.text)):
+            key = entry_key(sha256, example.text)
+            if not example.is_post and (ruling := latest.get(key)):
                 # It keeps its split, so that a decision on a test image is not trained on.
                 if example.harmful != ruling.harmful:
                     example = replace(example, harmful=ruling.harmful, tasks={}, scores={})
@@ -101,14 +103,16 @@ def with_feedback(
     for key, example in latest.items():
         if key in known:
             continue
-        if (sha256 := image_of(key)) in inline:
+        if not example.image:
+            examples.append(example)
+        elif (sha256 := image_of(key)) in inline:
             examples.append(replace(example, inline=inline[sha256]))
         elif sha256 in on_disk:
             examples.append(replace(example, image=on_disk[sha256]))
         else:
             gone.append(f"{example.where}: the image {sha256} is gone")
     found = len(images & (on_disk.keys() | inline.keys()))
-    if not found:
+    if images and not found:
         raise DataError(
             f"None of the feedback's {len(images)} images is in it, or was found by its sha256: "
             "give their folder as --images."
@@ -159,12 +163,15 @@ def _example(record: Feedback, file: Path, where: str) -> Example:
     tasks.pop("harmful", None)  # the decision says that
     if not harmful:
         tasks.pop("target", None)  # left over from the verdict that the moderator overruled
+    caption = Caption.of(record.text)
+    typed = caption and caption.sha256_beside([]) == record.key  # a post with only a caption
     return Example(
         source="feedback",
         where=where,
         split=None,
-        image=file,
+        image=None if typed else file,
         text=record.overlay_text,
+        caption=record.text if typed else None,
         harmful=harmful,
         tasks=tasks,
     )

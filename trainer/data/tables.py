@@ -24,7 +24,7 @@ _Cells = list[tuple[str, str]]  # each with its column's name, which may come tw
 
 _PICTURES = ("image", "img", "picture", "photo")
 _FILES = ("name", "path", "file", "file_name", "file_path")
-_AS_NAMED = ("overlay_text", "target", "stance", "split", "keywords", "source", "group")
+_AS_NAMED = ("overlay_text", "caption", "target", "stance", "split", "keywords", "source", "group")
 _OTHER_HARMS = {"violence", "harassment"}
 # The names of each column, the preferred one first.
 _NAMES = {
@@ -33,7 +33,7 @@ _NAMES = {
         *(f"{picture}_{file}" for picture in _PICTURES for file in _FILES),
         *("file", "file_name", "path", "file_path"),
     ),
-    "text": ("text", "sentence", "caption"),
+    "text": ("text", "sentence"),
     "harmful": ("label", "harmful", "hateful", "hate", "offensive", "labels", "class"),
     "meme": ("meme", "is_meme"),
     "humour": ("humour", "humor"),
@@ -95,12 +95,17 @@ def _json_rows(path: Path) -> Iterator[tuple[int, _Cells | DataError]]:
         except (ValueError, RecursionError):
             record = None
         if isinstance(record, tuple):
-            yield number, _filled((slug(name), _cell(value)) for name, value in record)
+            yield number, _filled((slug(name), _cell(slug(name), value)) for name, value in record)
         else:
             yield number, DataError("not a JSON object")
 
 
-def _cell(value: object) -> str:
+def _cell(name: str, value: object) -> str:
+    """An object comes as a tuple of its items."""
+    if name == "images" and isinstance(value, list):
+        return json.dumps([dict(each) if isinstance(each, tuple) else each for each in value])
+    if name == "caption" and isinstance(value, tuple):  # in a verdict
+        value = dict(value).get("text")
     if isinstance(value, list):
         return ",".join(map(str, value))
     return "" if value is None else str(value)
@@ -173,7 +178,7 @@ def _are_rows(lines: list[str], separator: str, labels: list[int]) -> bool:
 
 def _is_header(cells: Sequence[str]) -> bool:
     columns = {_column(slug(name)) for name in cells}
-    return bool(columns & {"image", "text"} and any(map(is_label, columns)))
+    return bool(columns & {"image", "images", "text", "caption"} and any(map(is_label, columns)))
 
 
 def is_label(column: str) -> bool:

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from pydantic import BaseModel
 
 from memetag.models.assessment import Assessment
+from memetag.models.captions import Caption
 from memetag.models.errors import DataError
 from memetag.models.pipeline import Pipeline
 from memetag.models.policy import Decision
+from memetag.models.post import Envelope
 from memetag.models.verdict import FLAGGED, Judge
 from memetag.trainer.data.examples import Example
 from memetag.trainer.data.samples import Progress, Sample, Sampler
@@ -27,6 +29,7 @@ class Judged:
     sample: Sample | None  # None for a text with no image
     assessment: Assessment
     judge: Judge
+    worst: Example | None = None  # of a whole post, the image or the caption that decided
 
     @property
     def decision(self) -> Decision:
@@ -69,15 +72,43 @@ def judge_examples(
     examples: Sequence[Example], pipeline: Pipeline, progress: Progress
 ) -> list[Judged]:
     """Images that cannot be decoded are reported and left out."""
-    images = Sampler.load(pipeline.runtime, progress).assess(pipeline, examples)
-    rows = [Judged(sample.example, sample, found, pipeline.judge) for sample, found in images]
-    texts = [example for example in examples if not example.image]
-    with progress("Scoring texts", len(texts)) as advance:
-        for example in texts:
-            found = pipeline.assess_words(example.text or "")
-            rows.append(Judged(example, None, found, pipeline.judge))
-            advance()
+    parts = {id(e): e.parts() if e.is_post else [e] for e in examples}
+    sampler = Sampler.load(pipeline.runtime, progress)
+    assessed = sampler.assess(pipeline, [part for some in parts.values() for part in some])
+    by_part = {id(sample.example): (sample, found) for sample, found in assessed}
+    rows = []
+    with progress(
+        "Scoring texts", sum(bool(e.caption or not e.image) for e in examples)
+    ) as advance:
+        for example in examples:
+            images = [by_part[id(part)] for part in parts[id(example)] if id(part) in by_part]
+            if example.is_post:
+                rows += _judged_post(example, images, pipeline)
+            elif example.image:
+                rows += [Judged(example, *image, pipeline.judge) for image in images]
+            else:
+                found = pipeline.assess_words(example.text or "")
+                rows.append(Judged(example, None, found, pipeline.judge))
+            if example.caption or not example.image:
+                advance()
     return rows
+
+
+def _judged_post(
+    post: Example, images: Sequence[tuple[Sample, Assessment]], pipeline: Pipeline
+) -> list[Judged]:
+    """As a worker would judge it. Each score is the highest in any of its parts."""
+    judge, caption = pipeline.judge, Caption.of(post.caption)
+    parts = [judge.part(sample.sha256, None, found) for sample, found in images]
+    typed = caption and pipeline.judge_caption(caption, pipeline.result(caption), parts)
+    if not (pieces := [*parts, typed] if typed else parts) or (post.image and not parts):
+        return []
+    at = judge.combine(Envelope(id=post.where), parts, typed).part
+    scores = dict(sorted((s for p in pieces for s in p.found.scores.items()), key=lambda s: s[1]))
+    found = pieces[-1 if at is None else at].found.model_copy(update={"scores": scores})
+    sample = images[at or 0][0] if images else None
+    worst = post.caption_row() if at is None else images[at][0].example
+    return [Judged(post, sample, found, judge, worst)]
 
 
 def evaluate(judged: Sequence[Judged], split: str, prevalence: float | None = None) -> Evaluation:

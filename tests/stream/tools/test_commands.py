@@ -114,3 +114,22 @@ def test_tail_reads_a_verdict_that_0_2_0_wrote(rig, run_memetag):
     tail = run_memetag("tail", "--format=jsonl", "--no-follow", *rig.flags())
     assert json.loads(tail.stdout).items() >= json.loads(old).items()
     assert tail.stderr.count("is not a verdict") == 2
+
+
+def test_submit_posts_files_and_a_caption_together(rig, run_memetag, tmp_path):
+    for name in ("fine", "harm"):
+        (tmp_path / name).write_text(name)
+    rig.worker()
+    assert not run_memetag(
+        "submit", tmp_path, "--together", "--caption=hi", *rig.flags()
+    ).returncode
+    (verdict,) = rig.wait(str(tmp_path))
+    assert [each["text"] for each in (*verdict["parts"], verdict["caption"])] == [
+        "fine",
+        "harm",
+        "hi",
+    ]
+
+
+def test_a_malformed_path_stops_a_worker(run_memetag):
+    assert_one_line(run_memetag("worker", "--image-url-path=media[0].url"), "--image-url-path", "*")
