@@ -62,11 +62,15 @@ class Connection:
                 self._client = self._server
             except ClusterCrossSlotError:
                 await self._server.aclose()
-                # The URL's host stays known, for when every node has a new address.
-                self._client = self._client or RedisCluster.from_url(
-                    self._url, dynamic_startup_nodes=False, **self._options
-                )
+                self._client = self._client or self._cluster()
         return self._client
+
+    def _cluster(self) -> RedisCluster:
+        try:
+            # The URL's host stays known, for when every node has a new address.
+            return RedisCluster.from_url(self._url, dynamic_startup_nodes=False, **self._options)
+        except TypeError as error:
+            raise RedisClusterException(f"an option does not suit a cluster: {error}") from None
 
     async def aclose(self) -> None:
         await (self._client or self._server).aclose()
@@ -125,8 +129,9 @@ class Cache:
 
     async def _fetch(self, names: list[str]) -> dict[str, bytes | None]:
         def read(redis: Client) -> Awaitable[Any]:
-            clustered = isinstance(redis, RedisCluster)
-            return redis.mget_nonatomic(names) if clustered else redis.mget(names)
+            if isinstance(redis, RedisCluster):
+                return redis.mget_nonatomic(names)
+            return redis.mget(names)
 
         values = await self._call(read)
         return dict(zip(names, values, strict=True)) if values else {}

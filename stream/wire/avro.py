@@ -36,9 +36,7 @@ class AvroReader:
         """Each of `references` stands after those that it names."""
         self._named: dict[str, Any] = {}
         for source in (*references.values(), schema):
-            defined = dict(self._named)
-            self._schema = parse_schema(json.loads(source), defined)
-            self._named = defined
+            self._schema = parse_schema(json.loads(source), self._named)
 
     def read(self, cursor: Cursor, indexes: list[int]) -> JsonValue:
         document = self._value(cursor, self._schema, 0)

@@ -63,6 +63,7 @@ class ProtobufReader:
 
 def _count(cursor: Cursor, descriptor: Descriptor | None, end: int, depth: int) -> None:
     """Count a message's values, up to `end` or the end of its group."""
+    cursor.count(depth, len(descriptor.fields) if descriptor else 0)  # it has room for each
     while cursor.at < end:
         cursor.count(depth)
         number, wire = divmod(cursor.unsigned(), 8)

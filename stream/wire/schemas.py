@@ -55,7 +55,8 @@ class Schemas:
         await self._ask(self._client.get_subjects(limit=1))
 
     async def _load(self, id: int | UUID, posted_at: datetime | None) -> Reader:
-        await self._client.clear_caches()  # it would keep an empty answer for good
+        # Or it would keep an empty answer for good.
+        await self._client.clear_caches()  # type: ignore[no-untyped-call]
         schema = await self._by_id(id)
         if not schema and posted_at and abs(time.time() - posted_at.timestamp()) < _SPREAD_SECONDS:
             await asyncio.sleep(_SPREAD_SECONDS)

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 import redis
+import trustme
 from kafka_rig import PATIENCE, Rig, until
 
 from memetag.local.process import LOOPBACK, claim_port
@@ -16,21 +17,29 @@ from memetag.stream.settings import RedisSettings, WorkerSettings
 from memetag.stream.tools import doctor
 
 PASSWORD = "hunter2-for-redis"
+RIGHTS = "~memetag:* +ping +mget +set +scan +del +cluster|slots +command"
 SLOTS = [(0, 5460), (5461, 10922), (10923, 16383)]
 
 
 @pytest.fixture(scope="module")
 def nodes(tmp_path_factory, cache_dir):
     """Three primaries, and a replica of the first."""
+    authority, pem = trustme.CA(), tmp_path_factory.mktemp("pem")
+    authority.cert_pem.write_to_path(pem / "ca")
+    authority.issue_cert(LOOPBACK).private_key_and_cert_chain_pem.write_to_path(pem / "node")
     with ExitStack() as running:
         nodes = []
         for _ in range(4):
-            bus = claim_port()
+            bus, tls = claim_port(), claim_port()
             options = ["--cluster-enabled", "yes", "--cluster-port", str(bus)]
             options += ["--requirepass", PASSWORD, "--masterauth", PASSWORD]
             options += ["--repl-diskless-sync-delay", "0", "--cluster-node-timeout", "2000"]
+            options += ["--tls-port", str(tls), "--tls-auth-clients", "no"]
+            options += ["--tls-cert-file", pem / "node", "--tls-key-file", pem / "node"]
+            options += ["--user", "memetag", "on", f">{PASSWORD}", *RIGHTS.split()]
             node = Redis(tmp_path_factory.mktemp("node"), cache_dir, options=options)
             node.login = node.url.replace("//", f"//:{PASSWORD}@")
+            node.tls = f"rediss://memetag:{PASSWORD}@{LOOPBACK}:{tls}?ssl_ca_certs={pem / 'ca'}"
             node.client = running.enter_context(redis.Redis.from_url(node.login))
             nodes.append(running.enter_context(node))
             cluster(nodes[0], "MEET", LOOPBACK, node.port, bus)
@@ -52,7 +61,7 @@ def rig(stack, stand_in, nodes):
     """Its worker starts while the node that it is told of is down."""
     with Rig(stack, environment=stand_in) as rig:
         nodes[1].process.stop()
-        worker = rig.worker(redis_url=nodes[1].login)
+        worker = rig.worker(redis_url=nodes[1].tls)
         worker.process.wait_until(lambda: "Judging without the cache" in worker.log, PATIENCE)
         nodes[1].start()
         yield rig
@@ -78,7 +87,7 @@ def examine(url):
 def test_reposts_are_cached_on_every_node_and_forgotten_on_every_node(rig, nodes):
     images = cached_images(rig)
     assert all(node.client.dbsize() for node in nodes[:3])
-    settings = RedisSettings(redis_url=nodes[2].login)
+    settings = RedisSettings(redis_url=nodes[2].tls)
     for verdict in judge_all(rig, images[:8]):
         assert asyncio.run(cache.forget(settings, verdict["sha256"])) == 2
     assert [verdict["cached"] for verdict in judge_all(rig, images)] == [False] * 8 + [True] * 22
@@ -91,15 +100,17 @@ def test_doctor_checks_each_primary(nodes):
     assert not levels
     with pytest.raises(SetupError, match="not allowed in cluster mode"):
         examine(f"{nodes[0].login}/1")
+    with pytest.raises(SetupError, match=r"does not suit a cluster.*retry_on_timeout"):
+        examine(f"{nodes[0].login}?retry_on_timeout=yes")
 
 
 def test_a_refused_write_does_not_log_the_words(rig, nodes):
     cached_images(rig)
     for node in nodes:
-        node.client.execute_command("ACL", "SETUSER", "default", "-set")
+        node.client.execute_command("ACL", "SETUSER", "memetag", "-set")
     assert rig.judge(b"private words")["decision"] == "allow"
     for node in nodes:
-        node.client.execute_command("ACL", "SETUSER", "default", "+set")
+        node.client.execute_command("ACL", "SETUSER", "memetag", "+set")
     assert "permissions" in rig.workers[0].log
     assert "private" not in rig.workers[0].log
 

@@ -178,6 +178,8 @@ def test_avro_references_are_followed_once_each(registry, reader):
     read = reader("avro")
     assert [read(value), read(value)] == [post, post]
     assert len(registry.paths) == 3
+    one_of_several = registry.avro(["app.Media", "app.User"], references)
+    assert read(one_of_several({"age": 3})) == {"age": 3}
 
 
 def test_a_nested_protobuf_message_keeps_the_names_of_its_file(registry, reader):
