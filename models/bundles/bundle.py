@@ -28,11 +28,19 @@ class Bundle:
     files: Mapping[str, bytes] = field(repr=False)
 
     @classmethod
-    def of(cls, name: str, detectors: Sequence[DetectorSpec], files: Mapping[str, bytes]) -> Self:
+    def of(
+        cls,
+        name: str,
+        detectors: Sequence[DetectorSpec],
+        files: Mapping[str, bytes],
+        ordinary: Sequence[Mapping[str, float]] = (),
+    ) -> Self:
         """A new bundle, with those of `files` that its detectors name."""
         files = {file: files[file] for file in _files_of(detectors)}
         checksums = {file: hashlib.sha256(data).hexdigest() for file, data in files.items()}
-        manifest = Manifest(name=name, detectors=list(detectors), checksums=checksums)
+        manifest = Manifest(
+            name=name, detectors=list(detectors), checksums=checksums, ordinary=ordinary
+        )
         written = f"{manifest.model_dump_json(indent=2)}\n".encode()
         return cls(manifest=manifest, written=written, digest=_parse(written)[1], files=files)
 

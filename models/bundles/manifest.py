@@ -66,6 +66,9 @@ class Manifest(Frozen):
     detectors: list[DetectorSpec]
     risk: Literal["scaled", "highest"] = "scaled"  # format 1 has one threshold, and needs no scale
     checksums: dict[FileName, str] = {}  # sha256 by file
+    # The scores of harmless memes, one for each percentile of risk. Until a process has seen
+    # traffic of its own, these tell it which memes are the doubtful ones.
+    ordinary: list[dict[Name, Probability]] = []
 
     @model_validator(mode="after")
     def _distinct(self) -> Self:
