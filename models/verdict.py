@@ -73,6 +73,7 @@ class Part(BaseModel):
     sha256: str | None
     pdq: str | None
     pdq_quality: int | None
+    picture_embedding: str | None = None
 
 
 class Verdict(BaseModel):
@@ -88,6 +89,9 @@ class Verdict(BaseModel):
     post_id: str | None
     verdict_id: str = Field(description="Repeats when the same decision is delivered again.")
     revises: str | None = Field(default=None, description="The verdict_id that this replaces.")
+    case_id: str | None = Field(
+        default=None, description="On a worker's flagged verdict: the same for copies of one meme."
+    )
     decision: Decision
     reasons: list[str]
     risk: Probability | None = Field(
@@ -113,6 +117,9 @@ class Verdict(BaseModel):
     sha256: str | None
     pdq: str | None = Field(description="The PDQ hash, as 64 hexadecimal digits.")
     pdq_quality: int | None = Field(description="Under 50, too plain to match.")
+    picture_embedding: str | None = Field(
+        default=None, description="Opaque. In feedback, it lets a block cover edited copies."
+    )
     part: int | None = Field(default=None, description="The part that decided, if one did.")
     parts: list[Part] = Field(default_factory=list, description="Each image or clip, in order.")
     caption: Part | None = Field(default=None, description="What was found in the caption.")
@@ -139,6 +146,9 @@ class Judged(NamedTuple):
     found: Assessment
     judge: "Judge"  # bundles may change between two parts of a post
     cached: bool
+    # With these two, `Judge.part` can be asked again when the bank has changed.
+    overlay: str | None = None
+    problem: BadPost | None = None
 
 
 class Judge(BaseModel):
@@ -202,8 +212,10 @@ class Judge(BaseModel):
             sha256=sha256,
             pdq=found.pdq.hash if found.pdq else None,
             pdq_quality=found.pdq.quality if found.pdq else None,
+            picture_embedding=found.embedding,
         )
-        return Judged(part, found, self, cached and found is result)
+        problem = result if isinstance(result, BadPost) else None
+        return Judged(part, found, self, cached and not problem, overlay, problem)
 
     def spans(
         self, caption: Caption, own: Assessment | BadPost, parts: Sequence[Judged]
@@ -213,7 +225,7 @@ class Judge(BaseModel):
             return []
         return [
             span
-            for part, found, judge, _ in parts
+            for part, found, judge, *_ in parts
             if part.sha256 and not judge.policy.flags(found)
             for span in caption.spans(part.sha256, found.text)
         ]
@@ -253,7 +265,7 @@ class Judge(BaseModel):
         worst_first = [0]
         if len(judged) > 1:
             worst_first = sorted(range(len(judged)), key=lambda at: _rank(judged[at]), reverse=True)
-        part, found, judge, _ = judged[worst_first[0]]
+        part, found, judge, *_ = judged[worst_first[0]]
         decision, reasons = part.decision, part.reasons
         if unexamined:
             decision, reasons = self._with_unexamined(decision, reasons, unexamined)
@@ -300,6 +312,7 @@ class Judge(BaseModel):
             sha256=part.sha256,
             pdq=part.pdq,
             pdq_quality=part.pdq_quality,
+            picture_embedding=part.picture_embedding,
             part=worst_first[0] if worst_first[0] < len(parts) else None,
             parts=entries[: len(parts)],
             caption=entries[-1] if caption else None,

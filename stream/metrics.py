@@ -44,6 +44,10 @@ LOST = Counter("memetag_lost_records", "Offsets that retention deleted unjudged.
 MODEL_RESTARTS = Counter("memetag_model_restarts", "Restarts of the model process.")
 FEEDBACK = Counter("memetag_feedback", "Feedback records, by what became of them.", ["result"])
 BANK_MATCHES = Counter("memetag_bank_matches", "Verdicts that name a bank entry.", ["decision"])
+CASES = Counter(
+    "memetag_case_verdicts", "Flagged verdicts, by their case's age.", ["decision", "case"]
+)
+REVISIONS = Counter("memetag_revisions", "Posts that a moderator's decision changed.", ["decision"])
 BLOCKS_HELD = Counter("memetag_blocks_held", "The model's blocks that the guard made reviews.")
 GATE_SAMPLES = Counter(
     "memetag_gate_samples", "Gated-out images scored anyway. A miss was harmful.", ["result"]
@@ -70,6 +74,8 @@ BANK_LAG = Gauge("memetag_bank_lag", "Records of the bank topic that this worker
 BANK_MISSING = Gauge("memetag_bank_missing", "1 while the bank topic is gone.")
 FEEDBACK_LAG = Gauge("memetag_feedback_lag", "Feedback records that this worker has yet to apply.")
 FEEDBACK_IMAGES = Gauge("memetag_feedback_images", "Blocked images that wait to be looked at.")
+REVISIONS_HELD = Gauge("memetag_revisions_held", "Posts whose revision waits for an operator.")
+WINDOW_IMAGES = Gauge("memetag_window_images", "Images and captions that a decision can reach.")
 GPU_MEMORY_USED = Gauge("memetag_gpu_memory_used_bytes", "In use on the card. 0 on a CPU.")
 GPU_MEMORY_TOTAL = Gauge("memetag_gpu_memory_total_bytes", "The card's memory. 0 on a CPU.")
 
@@ -81,6 +87,7 @@ for _metric, _values in (
     (CACHE_ERRORS, ("unavailable", "garbage")),
     (FEEDBACK, ("applied", "stale", "refused")),
     (BANK_MATCHES, ("allow", "review", "block")),
+    (REVISIONS, get_args(Decision)),
     (GATE_SAMPLES, ("harmless", "miss")),
     (SHADOW, ("agree", "stricter", "laxer", "skipped")),
     (BUNDLE_CHANGES, ("swapped", "refused")),
@@ -88,6 +95,9 @@ for _metric, _values in (
 ):
     for _value in _values:
         _metric.labels(_value)
+for _value in sorted(FLAGGED):
+    CASES.labels(_value, "opened")
+    CASES.labels(_value, "joined")
 
 
 def age(posted_at: datetime | None, now: datetime) -> float | None:

@@ -4,8 +4,8 @@ import asyncio
 import logging
 import time
 import zlib
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -76,15 +76,22 @@ class Connection:
         await (self._client or self._server).aclose()
 
 
-async def forget(settings: RedisSettings, sha256: str) -> int:
-    """Delete an image's entries, for every bundle and `overlay_text`. Gives their number."""
+@asynccontextmanager
+async def connected(settings: RedisSettings) -> AsyncIterator[Connection]:
+    """For a command, to which a failure is an error and not a miss."""
     try:
         async with aclosing(Connection(settings)) as connection:
-            redis = await connection.client()
-            names = {name async for name in redis.scan_iter(f"memetag:*:*:{sha256}*", count=10_000)}
-            return await redis.delete(*names) if names else 0
+            yield connection
     except FAILURES as error:
         raise SetupError(f"Redis failed ({error}): check --redis-url.") from error
+
+
+async def forget(settings: RedisSettings, sha256: str) -> int:
+    """Delete an image's entries, for every bundle and `overlay_text`. Gives their number."""
+    async with connected(settings) as connection:
+        redis = await connection.client()
+        names = {name async for name in redis.scan_iter(f"memetag:*:*:{sha256}*", count=10_000)}
+        return await redis.delete(*names) if names else 0
 
 
 class Cache:
@@ -107,8 +114,13 @@ class Cache:
 
     async def scores(self, keys: Sequence[str], bundle: LoadedBundle) -> dict[str, Assessment]:
         names = {key: _scores(key, bundle) for key in keys}
-        stored = await self._fetch(list(names.values()))
-        return {k: found for k, name in names.items() if (found := _open(name, stored, _parse))}
+        stored = await self.read(list(names.values()), _parse)
+        return {key: stored[name] for key, name in names.items() if name in stored}
+
+    async def read(self, names: Sequence[str], parse: Callable[[bytes], T]) -> dict[str, T]:
+        """Those that are there and sound, in the order of `names`."""
+        stored = await self._fetch(list(dict.fromkeys(names))) if names else {}
+        return {name: found for name in stored if (found := _open(name, stored, parse))}
 
     async def get(self, key: str, bundle: LoadedBundle) -> Assessment | Features | None:
         """The most that is known of a content."""
@@ -142,7 +154,10 @@ class Cache:
             values[_scores(key, bundle)] = outcome.assessment.model_dump_json().encode()
             if outcome.encoded:
                 values[_features(key, bundle)] = outcome.features.to_bytes()
+        await self.write(values)
+        return [None] * len(entries)
 
+    async def write(self, values: Mapping[str, bytes]) -> None:
         def write(redis: Client) -> Awaitable[Any]:
             pipeline = redis.pipeline(transaction=False)
             for name, value in values.items():
@@ -150,7 +165,6 @@ class Cache:
             return pipeline.execute()
 
         await self._call(write)
-        return [None] * len(entries)
 
     async def _call(self, command: Callable[[Client], Awaitable[Any]]) -> Any:
         """The reply, or None if Redis fails or has lately failed."""
