@@ -13,7 +13,6 @@ from memetag.models.budget import LIGHT_TEXT_SECONDS, TEXT_SECONDS, Budget
 from memetag.models.encoders.encoder import Encoder, PictureEncoder, TextEncoder
 from memetag.models.features import SEQUENCE, Features, Frame, Vectors, in_order_shown
 from memetag.models.images.decoding import Picture, pictures, without_border
-from memetag.models.images.other_formats import UNSUPPORTED_MEDIA, OtherMedia
 from memetag.models.images.pdq import pdq_of, stored_pdqs
 from memetag.models.job import Stopwatch
 from memetag.models.ocr.lines import LastFrame
@@ -125,17 +124,14 @@ class Extraction:
     def _decoded(
         self, budget: Budget, on_first: Callable[[Image.Image], None] | None = None
     ) -> Iterator[_Numbered]:
-        """The memory for decoding is held until the block ends. Other media have no pictures."""
+        """The memory for decoding is held until the block ends."""
         large_jpegs = None
         if self.runtime.batched:
             from memetag.models.images.large_jpegs import decoder_on
 
             large_jpegs = decoder_on(self.runtime.device)
         with closing(pictures(self.content.image, large_jpegs, budget, on_first)) as remaining:
-            try:
-                yield self._timed(remaining)
-            except OtherMedia:
-                budget.unexamined.add(UNSUPPORTED_MEDIA)
+            yield self._timed(remaining)
 
     def _timed(self, remaining: Iterator[Picture]) -> _Numbered:
         for index in count():

@@ -43,8 +43,10 @@ _MOST_PACKETS = 20_000  # more than any budget covers
 _SECONDS_FOR_EACH_PACKET, _SECONDS_FOR_EACH_BYTE = 5e-4, 8e-8
 _SECONDS_TO_SHRINK = 0.6e-9  # for each pixel of a frame, to its glimpse
 _SECONDS_TO_SHOW = 6e-9  # for each pixel of a frame that is read
+_USUAL_SECONDS_TO_READ = 8e-3  # for each frame, of which most are not read
 _PIXELS_READ, _PIXELS_GLIMPSED = 1280 * 720, 640 * 360
 _MOST_STRETCH = 8
+_COLOUR_MATRICES = (0, 1, 2, 4, 5, 6, 7, 9)  # that FFmpeg converts, by their codes in H.273
 _SHORTEST_FRAME = 1 / 60  # seconds. Players differ on timestamps that stand still or run back.
 
 _Packets = list[av.Packet[Any]]
@@ -111,7 +113,8 @@ def main(demuxer: str, memory: int, most_memory: int) -> None:
             memory = int(parent.tell("hold", pixels))
             resource.setrlimit(resource.RLIMIT_DATA, (memory, most_memory))
             packets = _demux(clip, [*tracks, *covers], parent)
-            parent.tell("expect", sum(_seconds(t, t.cctx, p) for t in tracks for p in packets[t]))
+            decoding = [_seconds(t, t.cctx, packet) for t in tracks for packet in packets[t]]
+            parent.tell("expect", sum(decoding) + len(decoding) * _USUAL_SECONDS_TO_READ)
             for track in tracks:
                 _show_changes(track, packets[track], parent)
             for packet in chain.from_iterable(packets[cover] for cover in covers):
@@ -145,11 +148,14 @@ def _demux(
         for count, packet in enumerate(clip.demux(tuple(wanted)) if wanted else ()):
             if count == _MOST_PACKETS:
                 parent.tell("unexamined", "frames")
-                break
-            if packet.size:
+                return packets
+            if packet.pts is not None or packet.size:  # not the blank that ends each stream
                 packets[packet.stream].append(packet)
     except av.FFmpegError:
         parent.tell("unexamined", "frames")
+    # FFmpeg stops, with no error, at a frame that the index puts past the end of the file.
+    if any(len(packets[track]) < len(track.index_entries) for track in wanted):
+        parent.tell("unexamined", "cut_short")
     return packets
 
 
@@ -167,7 +173,7 @@ def _decode(track: av.VideoStream, packets: _Packets, parent: _Parent) -> Iterat
     decoder = cast(av.VideoCodecContext, av.CodecContext.create(name, "r"))
     decoder.width, decoder.height = track.cctx.width, track.cctx.height
     decoder.extradata, decoder.thread_count = track.cctx.extradata, 1
-    for packet in packets:
+    for packet in (packet for packet in packets if packet.size):  # an empty one would end it
         parent.pay(_seconds(track, decoder, packet))
         try:
             yield from decoder.decode(packet)
@@ -186,6 +192,8 @@ def _show_changes(track: av.VideoStream, packets: _Packets, parent: _Parent) -> 
         if following:
             ticks = (following.pts or 0) - (frame.pts or 0)
             seconds = max(_SHORTEST_FRAME, ticks * float(track.time_base))
+        if frame.colorspace not in _COLOUR_MATRICES:
+            frame.colorspace = 1  # BT.709. A wrong matrix only tints the picture.
         alpha = any(component.is_alpha for component in frame.format.components)
         if changes.should_read(_glimpse(frame, alpha, view, scaler), seconds):
             parent.pay(frame.width * frame.height * _SECONDS_TO_SHOW)

@@ -76,7 +76,8 @@ def pictures(
 ) -> Generator[Picture, None, None]:
     """Each distinct frame, upright; a transparent one on white and on black.
 
-    Of a clip, only the frames where its picture changes, and then its cover art.
+    Of a clip, only the frames where its picture changes, and then its cover art. Other media are
+    one blank picture, so that an `overlay_text` is still judged.
     A frame with an unusual gamma or colour profile comes first as stored, and then in its colours.
     Frames are decoded as they are asked for, while `budget` lasts. A heavy one first waits for
     memory, which is held until the generator ends or is closed. Raises BadPost.
@@ -91,6 +92,9 @@ def pictures(
             yield from _of_clip(data, distinct, budget)
         else:
             yield from _of_image(data, large_jpegs, distinct, budget)
+    except OtherMedia:
+        budget.unexamined.add(UNSUPPORTED_MEDIA)
+        yield np.zeros((32, 32, 3), np.uint8)
     finally:
         budget.release()
 
@@ -141,7 +145,7 @@ def _of_clip(data: bytes, distinct: _Distinct, budget: Budget) -> Iterator[Pictu
         except BadPost:  # which must not hide the clip's own frames
             budget.unexamined.add(UNSUPPORTED_MEDIA)
     if not distinct.seen and UNSUPPORTED_MEDIA in budget.unexamined:
-        raise OtherMedia("The clip has no video in a known codec")
+        raise OtherMedia
     if not distinct.seen:
         raise BadPost("corrupt_image", "The clip is damaged: none of its frames can be decoded.")
 

@@ -38,8 +38,8 @@ def looks_like(picture, image):
     return picture.shape == expected.shape and (abs(picture - expected) > 60).mean() < 0.002
 
 
-def assess(pipeline, data):
-    return pipeline.assess([Job(content=Content(image=data))])[0]
+def assess(pipeline, data, text=None):
+    return pipeline.assess([Job(content=Content(image=data, overlay_text=text))])[0]
 
 
 def moving(count, size=SIZE):
@@ -162,6 +162,15 @@ def test_pixels_that_are_not_square_are_stretched(aspect, shape):
     assert seen(with_track(STILL.resize((240, 270)), stretch))[0][0].shape == shape
 
 
+@pytest.mark.parametrize("matrix", ["bt2020nc", "ictcp"])
+def test_a_clip_in_hdr_is_seen(matrix):
+    def deepen(_, track):
+        track.cctx.pix_fmt = "yuv420p10le"
+        track.cctx.options["x264-params"] = f"transfer=smpte2084:colormatrix={matrix}"
+
+    assert looks_like(seen(with_track(STILL, deepen))[0][0], STILL)
+
+
 def test_a_transparent_clip_is_seen_on_white_on_black_and_opaque():
     image = STILL.copy()
     image.putalpha(card("in alpha", SIZE, mode="L", paper=0, ink=255, font=60))
@@ -241,6 +250,12 @@ def test_other_media_give_a_cause_that_a_policy_routes(pipeline, kind):
         assert Policy(review={}, block={}, unexamined=routes).decide(assessment)[0] == decision
 
 
+def test_the_words_given_with_other_media_are_judged(pipeline):
+    assessment = assess(pipeline, wav(), "what is said in it").assessment
+    assert "hate_speech" in assessment.scores
+    assert assessment.unexamined == ("unsupported_media",)
+
+
 @pytest.mark.parametrize(
     ("format", "options"),
     [("mp4", {"movflags": "frag_every_frame+empty_moov"}), ("webm", {}), ("mov", {})],
@@ -278,6 +293,16 @@ def claiming(data, box, offset, *values, form="I"):
     data = bytearray(data)
     struct.pack_into(f">{len(values)}{form}", data, data.rfind(box) + offset, *values)
     return bytes(data)
+
+
+def test_a_frame_that_lies_past_the_end_of_the_file_is_named():
+    def two_tracks(file):  # whose frames alternate, so that the index has several offsets
+        for track in [add_track(file, STILL), add_track(file, STILL)]:
+            write_track(file, track, [STILL] * 3)
+
+    data = claiming(made("mp4", two_tracks), b"stco", 16, 10**6)
+    assert not is_cut_short(data)
+    assert seen(data)[1] == {"cut_short"}
 
 
 def index_bomb():
@@ -334,7 +359,7 @@ def test_hours_of_few_frames_are_all_seen():
 
 def test_only_heavy_clips_leave_the_light_lane_and_before_any_frame():
     assert len(seen(clip([STILL] * 25), light=True)[0]) == 1
-    long = clip([scene((32, 32))] * 3000)
+    long = clip([scene((32, 32))] * 300)
     large = claiming(clip([STILL]), b"avc1", 28, 7680, 4320, form="H")
     for data, alone in [(long, False), (large, True)]:
         with pytest.raises(Heavy) as caught:
