@@ -1,89 +1,70 @@
-"""What the bank makes of copies: `python benchmarks/bank_copies.py DATA [SAMPLE]`.
+"""What the bank makes of copies: `python benchmarks/bank_copies.py DATA WORK [val|test]`.
 
-Each of a sample of a data set's test memes is blocked, and then posted again: resized and
-recompressed, and with its own hash but other words, which is the worst case for a changed caption.
+One bank holds blocks of real memes and of captions drawn on templates. Then come edited copies of
+the real memes, and for the drawn ones other captions, changed words and other pictures. Every image
+is read by OCR. The thresholds were chosen on `val`. DATA is as for `recipes/default.sh`.
 """
 
-import io
-import random
-import re
+import hashlib
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from pathlib import Path
 
-from PIL import Image
+from bank_images import EDITS
+from bank_readings import BLOCKED, Reading, readings
 
 from memetag.models.assessment import Assessment
 from memetag.models.bank.bank import Bank
+from memetag.models.bank.embedding import embed
 from memetag.models.bank.entry import Entry
-from memetag.models.job import Job
-from memetag.models.pipeline import Pipeline
-from memetag.models.post import Content
-from memetag.models.settings import ModelSettings
-from memetag.trainer.data.datasets import read_datasets
+from memetag.models.bank.signature import Signature, hash_keys, word_keys
 
-COPIES = [(1, 70), (0.75, 70), (1.25, 40), (0.5, 50)]  # scale and JPEG quality
-NEGATIONS = [r"not \1", r"\1n't", r"un\1"]
-LONG = 200  # letters, beyond which the bank tolerates garbled words
-WORD = re.compile(r"(?<!\S)[A-Za-z]{3,}(?![^\s,!?])")  # not a part of an address or a handle
-COMMON_WORD = re.compile(r"(?i)\b(is|are|was|can|do|like|love|good|vote|want|will|have)\b")
+OUTCOMES = ("block", "review", "no match")
 
 
-def copy(file: Path, scale: float, quality: int) -> bytes:
-    image, buffer = Image.open(file).convert("RGB"), io.BytesIO()
-    size = round(image.width * scale), round(image.height * scale)
-    image.resize(size, Image.Resampling.LANCZOS).save(buffer, "JPEG", quality=quality)
-    return buffer.getvalue()
+def assessed(reading: Reading) -> Assessment:
+    features = reading.features
+    vectors = [rows[0] for frame in features.with_words for rows in frame.vectors.values()]
+    embedding = embed(vectors[0]) if vectors else None
+    return Assessment(text=features.text, pdq=features.pdq, embedding=embedding)
 
 
-def changed(text: str, other: str, rng: random.Random) -> Iterator[tuple[str, str]]:
-    """The kind of change and its result. New words come from `other`, another meme's text."""
-    for negation in NEGATIONS:
-        yield "one word negated", COMMON_WORD.sub(negation, text, count=1)
-    words, new = list(WORD.finditer(text)), WORD.findall(other) or ["hate"]
-    length = "long text" if sum(map(str.isalnum, text)) > LONG else "caption"
-    for word in rng.sample(words, min(3, len(words))):
-        start, end, choice = text[: word.start()], text[word.end() :], rng.choice(new)
-        yield f"one word replaced, {length}", f"{start}{choice}{end}"
-        yield f"one word added, {length}", f"{start}{choice} {word[0]}{end}"
-        yield f"one word removed, {length}", f"{start}{end}"
-    yield "another caption", other
-    ours, theirs = text.split("\n"), other.split("\n")
-    if len(ours) > 1:
-        yield "same top line only", "\n".join([ours[0], *theirs[-2:]])
-        yield "another last line", "\n".join([*ours[:-1], max(theirs, key=len)])
+def keys(seen: Assessment) -> set[str]:
+    return {*word_keys(Signature.of(seen)), *hash_keys(Signature.of(seen))}
 
 
-def main(data: Path, sample: int) -> None:
-    files = [example.image for example in read_datasets([data]) if example.split == "test"]
-    pipeline = Pipeline.load(ModelSettings())
-    counts = defaultdict(Counter)
-
-    def count(title: str, bank: Bank, seen: Assessment) -> None:
-        match = bank.match("0" * 64, seen)
-        counts[title][match.decision if match else "no match"] += 1
-
-    rng, blocked = random.Random(1), []
-    for file in rng.sample(files, sample):
-        images = [file.read_bytes(), *(copy(file, *how) for how in COPIES)]
-        outcomes = pipeline.assess([Job(content=Content(image=image)) for image in images])
-        original, *copies = (outcome.assessment for outcome in outcomes)
-        bank = Bank()
-        block = Entry(sha256="f" * 64, decision="block", decided_at=datetime.now(UTC))
-        bank.put(block.completed(original.pdq, original.text))
-        for (scale, quality), seen in zip(COPIES, copies, strict=True):
-            count(f"{scale:.0%} size, JPEG quality {quality}", bank, seen)
-        if original.text:
-            blocked.append((bank, original))
-    for index, (bank, original) in enumerate(blocked):
-        for title, text in changed(original.text, blocked[index - 1][1].text, rng):
-            if text.lower() != original.text.lower():
-                count(title, bank, original.model_copy(update={"text": text}))
-    for title, found in counts.items():
-        print(f"{title:<30}", *(f"{d} {found[d]:>3}  " for d in ("block", "review", "no match")))
+def report(all_read: Iterable[Reading]) -> None:
+    bank, blocked, posts = Bank(), {}, []
+    for reading in all_read:
+        seen = assessed(reading)
+        if reading.kind != BLOCKED:
+            posts.append((reading, seen))
+        elif seen.text:
+            sha256 = hashlib.sha256(reading.meme.encode()).hexdigest()
+            entry = Entry(sha256=sha256, decision="block", decided_at=datetime.now(UTC))
+            bank.put(entry.completed(seen.pdq, seen.text, seen.embedding))
+            blocked[reading.meme] = seen
+    counts, keyed = defaultdict(Counter), []
+    for reading, seen in posts:
+        if reading.kind != "another caption" and reading.meme not in blocked:
+            continue
+        match, rows = bank.match("0" * 64, seen), [reading.kind]
+        if reading.kind in EDITS:
+            rows += ["~ all edits", f"~ all edits, {reading.meme.partition('/')[0]}"]
+            if match and match.decision == "block":
+                keyed.append(bool(keys(seen) & keys(blocked[reading.meme])))
+        for row in rows:
+            counts[row][match.decision if match else "no match"] += 1
+    print(f"{len(blocked)} blocks with words")
+    print(f"{'':<26}{'posts':>6}", *(f"{outcome:>14}" for outcome in OUTCOMES))
+    for row, found in sorted(counts.items()):
+        cells = (f"{found[each]:>7} {found[each] / found.total():>6.1%}" for each in OUTCOMES)
+        print(f"{row:<26}{found.total():>6}", *cells)
+    print(f"{sum(keyed)} of {len(keyed)} blocked copies share a key with their meme")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]) if len(sys.argv) > 2 else 40)
+    data, work, split, *_ = *sys.argv[1:], "test"
+    report(readings(Path(data), split, Path(work) / "readings"))

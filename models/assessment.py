@@ -5,6 +5,9 @@ from typing import Annotated
 from pydantic import BaseModel, Field
 
 Probability = Annotated[float, Field(ge=0, le=1)]
+_BASE64 = r"([A-Za-z0-9+/]{4})+([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?"
+# A picture as `bank/embedding.py` gives it: the name of its kind, and its bytes.
+Embedding = Annotated[str, Field(pattern=f"^[a-z0-9]+:{_BASE64}$", max_length=1024)]
 NO_CLASS = "(none)"  # a task's class for posts that it does not apply to, left out of `labels`
 
 
@@ -35,5 +38,6 @@ class Assessment(BaseModel, frozen=True, allow_inf_nan=False):
     labels: dict[str, str] = {}
     tags: tuple[str, ...] = ()
     pdq: Pdq | None = None
+    embedding: Embedding | None = None  # of the first frame with words
     # The scores from behind the gate, for an image that it dropped and that fell in the sample.
     gated_out: dict[str, Probability] = {}

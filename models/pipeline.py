@@ -6,13 +6,14 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from memetag.models.assessment import NO_CLASS, Assessment, GateResult
+from memetag.models.bank import embedding
 from memetag.models.budget import DETECTOR_SECONDS, Budget
 from memetag.models.bundles.bundle import Bundle
 from memetag.models.bundles.manifest import MEME, Needs
 from memetag.models.bundles.registry import chosen_bundle
 from memetag.models.captions import Caption
 from memetag.models.detectors import Detector, Finding, load_detector
-from memetag.models.encoders.encoder import Encoder, TextEncoder
+from memetag.models.encoders.encoder import Encoder, PictureEncoder, TextEncoder
 from memetag.models.errors import BadPost
 from memetag.models.extraction import Extraction
 from memetag.models.features import Features, Frame
@@ -61,8 +62,15 @@ class Pipeline:
         self.features_fingerprint = self.ocr.fingerprint
         encoders = sorted(e.fingerprint for e in self.encoders("picture", "words", "meme"))
         self.scores_fingerprint = fingerprint(
-            self.ocr.fingerprint, encoders, bundle.digest, gate_sample_rate
+            self.ocr.fingerprint, encoders, bundle.digest, gate_sample_rate, embedding.NAME
         )
+        self._for_the_bank = {
+            encoder.fingerprint
+            for detector in self.detectors
+            if detector.spec.options.get("encoder") == embedding.ENCODER
+            for encoder in detector.encoders
+            if isinstance(encoder, PictureEncoder)
+        }
 
     @classmethod
     def load(cls, settings: ModelSettings) -> Self:
@@ -189,8 +197,16 @@ class Pipeline:
             },
             tags=tuple(dict.fromkeys(tag for s in worst.values() for tag in s.finding.tags)),
             pdq=features.pdq,
+            embedding=self._embedding(features),
             gated_out={name: s.scores[name] for name, s in _worst(gated_out).items()},
         )
+
+    def _embedding(self, features: Features) -> str | None:
+        """From a vector that a detector has needed. Nothing is encoded for it."""
+        for frame in features.with_words:
+            for name in self._for_the_bank & frame.vectors.keys():
+                return embedding.embed(frame.vectors[name][0])
+        return None
 
     def _applies(self, task: str, scores: Mapping[str, float]) -> bool:
         """Such as the group that is attacked, which a harmless meme does not have."""

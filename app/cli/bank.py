@@ -144,7 +144,9 @@ def list_entries(
         if jsonl:
             print(json.dumps({"entry": entry.key, **entry.model_dump(mode="json")}))
             continue
-        copies = "no" if not entry.pdq else "yes" if entry.words or entry.overlay_sha256 else "near"
+        copies = "no"
+        if entry.pdq or entry.embedding:
+            copies = "yes" if entry.words or entry.overlay_sha256 else "near"
         decided = entry.decided_at.strftime(_TIME)
         row = _ROW.format(entry.key, entry.decision, copies, decided, entry.moderator or "-")
         print(printable(row))

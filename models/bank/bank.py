@@ -1,8 +1,9 @@
 """Moderators' decisions in memory, and the one that covers a post."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import UTC, datetime, timedelta
 from functools import lru_cache
+from itertools import starmap
 from typing import NamedTuple
 
 from pydantic_core import from_json, to_json
@@ -10,7 +11,6 @@ from pydantic_core import from_json, to_json
 from memetag.models.assessment import Assessment, Pdq
 from memetag.models.bank.entry import (
     KEY,
-    MIN_QUALITY,
     PDQ_KEY,
     Entry,
     Match,
@@ -20,10 +20,12 @@ from memetag.models.bank.entry import (
     caption_hash,
     entry_key,
     image_of,
+    matchable,
     rank,
 )
-from memetag.models.bank.index import PdqIndex
-from memetag.models.bank.text import agreement
+from memetag.models.bank.index import Index, Slots
+from memetag.models.bank.lexicon import lexicons
+from memetag.models.bank.signature import Signature, compare, distance
 from memetag.models.errors import BadPost
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
@@ -39,12 +41,18 @@ class _Row(NamedTuple):
     microseconds: int
     moderator: str | None
     labels: dict[str, str]
-    slot: int | None
+    pdq: str | None
     text: str | None
+    embedding: str | None
+    slots: Slots
 
     @property
     def decided_at(self) -> datetime:
         return _EPOCH + self.microseconds * _MICROSECOND
+
+    def signature(self, key: bytes) -> Signature:
+        typed = _has_caption(key)
+        return Signature(pdq=self.pdq, words=self.text, typed=typed, embedding=self.embedding)
 
     def match(
         self, key: bytes, kind: MatchKind, decision: MatchDecision, distance: int | None = None
@@ -61,14 +69,17 @@ class _Row(NamedTuple):
 
 
 class Bank:
-    """For one thread at a time. `block_near_matches` blocks by the hash when there is no text."""
+    """For one thread at a time. `block_near_matches` blocks by the hash when there is no text.
 
-    def __init__(self, *, block_near_matches: bool = False) -> None:
+    One that is not `indexed` loads faster, and matches the same bytes only.
+    """
+
+    def __init__(self, *, block_near_matches: bool = False, indexed: bool = True) -> None:
         self._block_near_matches = block_near_matches
         self._rows: dict[bytes, bytes] = {}
         self._captions: dict[bytes, set[bytes]] = {}  # each image's keys that name an overlay_text
-        self._unhashed: set[bytes] = set()  # those of them that are blocks with no hash
-        self._index = PdqIndex()
+        self._incomplete: set[bytes] = set()  # those of them that their image can add to
+        self._index = Index() if indexed else None
         self._nearest = lru_cache(_REMEMBERED)(self._search)
 
     def __len__(self) -> int:
@@ -80,10 +91,10 @@ class Bank:
     def get(self, key: str) -> Entry | None:
         return self._entry(packed) if (packed := _packed(key)) in self._rows else None
 
-    def captions(self, sha256: str, *, unhashed: bool = False) -> list[Entry]:
-        """The image's entries that name an `overlay_text`, or only the blocks that lack a hash."""
+    def captions(self, sha256: str, *, incomplete: bool = False) -> list[Entry]:
+        """The image's entries that name an `overlay_text`, or only those that are incomplete."""
         keys = self._captions.get(_packed(sha256), set())
-        return [self._entry(key) for key in sorted(keys & self._unhashed if unhashed else keys)]
+        return [self._entry(key) for key in sorted(keys & self._incomplete if incomplete else keys)]
 
     def caption(self, sha256: str, words: str) -> Entry | None:
         """The entry on the image with these words."""
@@ -95,13 +106,15 @@ class Bank:
         key, microseconds = _packed(entry.key), (entry.decided_at - _EPOCH) // _MICROSECOND
         if key in self._rows:
             self.remove(entry.key)
-        slot = self._index.add(key, entry.pdq) if entry.pdq and entry.decision == "block" else None
-        row = (entry.decision, microseconds, entry.moderator, entry.labels, slot, entry.words)
+        decided = (entry.decision, microseconds, entry.moderator, entry.labels)
+        row = _Row(*decided, entry.pdq, entry.words, entry.embedding, (None, None))
+        if self._index and entry.decision == "block" and (entry.pdq or entry.embedding):
+            row = row._replace(slots=self._index.add(key, row.signature(key)))
         self._rows[key] = to_json(row)
         if _has_caption(key):
             self._captions.setdefault(key[:_HASH_BYTES], set()).add(key)
-            if entry.decision == "block" and slot is None:
-                self._unhashed.add(key)
+            if entry.is_incomplete:
+                self._incomplete.add(key)
         self._nearest.cache_clear()
 
     def remove(self, key: str) -> bool:
@@ -109,12 +122,12 @@ class Bank:
         packed = _packed(key)
         if packed not in self._rows:
             return False
-        if (slot := self._row(packed).slot) is not None:
-            self._index.remove(slot)
+        if self._index:
+            self._index.remove(self._row(packed).slots)
         del self._rows[packed]
         if _has_caption(packed):
             image = packed[:_HASH_BYTES]
-            self._unhashed.discard(packed)
+            self._incomplete.discard(packed)
             self._captions[image].remove(packed)
             if not self._captions[image]:
                 del self._captions[image]
@@ -122,8 +135,8 @@ class Bank:
         return True
 
     def settle(self) -> None:
-        """After a load, do the indexing that the next post would otherwise wait for."""
-        self._index.settle()
+        """After a load, do what the next post would otherwise wait for."""
+        lexicons()
 
     def match(
         self, sha256: str | None, result: Assessment | BadPost, overlay_text: str | None = None
@@ -141,7 +154,7 @@ class Bank:
         if result.pdq:
             # OCR cannot have misread an overlay_text, or a known template that has no words.
             certain = bool(overlay_text) or (not read and _packed(sha256) in self._captions)
-            near = self._nearest(result.pdq, read, certain)
+            near = self._nearest(Signature.of(result, typed=certain), result.pdq.stored)
         if own and near and near.decision == "block" and near.decided_at > own.decided_at:
             # Either a moderator changed their mind, or the blocked image is this one with a small,
             # hateful edit. Only a person can tell.
@@ -163,43 +176,35 @@ class Bank:
                 row = self._row(key)
                 yield row.match(key, "exact", row.decision)
 
-    def _search(self, pdq: Pdq, text: str, certain: bool) -> Match | None:
-        """A block before a review, and then the latest. `certain` is whether `text` is exact."""
-        found = []
-        for key, distance in self._near(pdq).items():
-            row = self._row(key)
-            blocked = row.text
-            if blocked is None and _has_caption(key):  # only the hash of its words is known
-                if key[_HASH_BYTES:].hex() != caption_hash(text):
-                    continue
-                blocked = text
-            finding = self._compare(blocked, text)
-            another_caption = certain and _has_caption(key) and finding != ("copy", "block")
-            if finding and not another_caption:
-                found.append((finding[1] == "block", row.microseconds, key, distance, finding))
-        if not found:
+    def _search(self, posted: Signature, stored: tuple[Pdq, ...]) -> Match | None:
+        """A block before a review, and then the latest."""
+        candidates = {(key, posted) for key in self._near(posted)}
+        # Only a list's hashes may be of the stored pixels.
+        for hashed in (Signature(pdq=matchable(each)) for each in stored):
+            listed = (key for key in self._near(hashed) if _unpacked(key).startswith(PDQ_KEY))
+            candidates |= {(key, hashed) for key in listed}
+        matches = filter(None, starmap(self._compare, candidates))
+        return max(
+            matches,
+            key=lambda m: (m.decision == "block", m.decided_at, m.entry, -(m.distance or 0)),
+            default=None,
+        )
+
+    def _near(self, posted: Signature) -> Iterable[bytes]:
+        return self._index.near(posted) if self._index else ()
+
+    def _compare(self, key: bytes, posted: Signature) -> Match | None:
+        row = self._row(key)
+        if row.text is None and _has_caption(key):  # only the hash of its words is known
+            if key[_HASH_BYTES:].hex() != caption_hash(posted.words or ""):
+                return None
+            row = row._replace(text=posted.words)
+        blocked = row.signature(key)
+        if (likeness := compare(blocked, posted)) == "different":
             return None
-        _, _, key, distance, (kind, decision) = max(found)
-        return self._row(key).match(key, kind, decision, distance)
-
-    def _near(self, pdq: Pdq) -> dict[bytes, int]:
-        """Each near entry's least distance. Only a list's hashes may be of the stored pixels."""
-        distances: dict[bytes, int] = {}
-        for each in (pdq, *pdq.stored):
-            for key, distance in self._index.near(each.hash) if each.quality >= MIN_QUALITY else ():
-                if each is pdq or _unpacked(key).startswith(PDQ_KEY):
-                    distances[key] = min(distance, distances.get(key, distance))
-        return distances
-
-    def _compare(self, blocked: str | None, posted: str) -> tuple[MatchKind, MatchDecision] | None:
-        if blocked is None or not (blocked or posted):
-            return "near", "block" if self._block_near_matches else "review"
-        if not (blocked and posted):  # the bare template, or a copy too small to read
-            return "near", "review"
-        words = agreement(blocked, posted)
-        if words == "same":
-            return "copy", "block"
-        return ("near", "review") if words == "unsure" else None
+        no_words = blocked.words is None or not (blocked.words or posted.words)
+        blocks = likeness == "copy" or (no_words and self._block_near_matches)
+        return row.match(key, likeness, "block" if blocks else "review", distance(blocked, posted))
 
     def _row(self, key: bytes) -> _Row:
         return _Row(*from_json(self._rows[key], cache_strings=False))
@@ -214,10 +219,11 @@ class Bank:
             decided_at=row.decided_at,
             moderator=row.moderator,
             labels=row.labels,
-            pdq=None if row.slot is None else self._index.hash(row.slot),
+            pdq=row.pdq,
             text=None if caption else row.text,
             overlay_text=row.text if caption else None,
             overlay_sha256=None if row.text else caption,
+            embedding=row.embedding,
         )
 
 

@@ -13,7 +13,8 @@ from pydantic import (
     model_validator,
 )
 
-from memetag.models.assessment import Pdq
+from memetag.models.assessment import Embedding, Pdq
+from memetag.models.bank.embedding import is_current
 from memetag.models.errors import DataError, first_problem
 from memetag.models.post import Timestamp, content_key
 
@@ -40,6 +41,10 @@ def in_utc(moment: datetime) -> datetime:
 
 
 DecidedAt = Annotated[AwareDatetime, AfterValidator(in_utc)]
+
+
+def matchable(pdq: Pdq | None) -> str | None:
+    return pdq.hash if pdq and pdq.quality >= MIN_QUALITY else None
 
 
 def entry_key(sha256: str, overlay_text: str | None) -> str:
@@ -74,6 +79,7 @@ class Entry(BaseModel, frozen=True):
     text: str | None = Field(default=None, repr=False)  # None is unknown, and "" is no words
     overlay_text: str | None = Field(default=None, repr=False)  # in place of `text`
     overlay_sha256: Hex256 | None = None  # in place of `overlay_text`, until that is known
+    embedding: Embedding | None = Field(default=None, repr=False)  # only of a block
 
     @model_validator(mode="after")
     def _names_an_image(self) -> Self:
@@ -95,11 +101,25 @@ class Entry(BaseModel, frozen=True):
     def words(self) -> str | None:
         return self.overlay_text or self.text
 
-    def completed(self, pdq: Pdq | None, text: str | None) -> Self:
-        """A block with what it lacks of the hash and the words that were found in its image."""
-        found = pdq.hash if pdq and pdq.quality >= MIN_QUALITY else None
+    @property
+    def is_incomplete(self) -> bool:
+        """Whether it is a block that lacks something that its image may give."""
+        if self.decision != "block":
+            return False
+        if self.version == 1 and not self.text:  # a picture without words is not encoded
+            return self.text is None or not self.pdq
+        return not (self.pdq and is_current(self.embedding))
+
+    def completed(self, pdq: Pdq | None, text: str | None, embedding: str | None = None) -> Self:
+        """A block with what it lacks of the things that were found in its image."""
         lacks_text = self.version == 1 and self.text is None
-        known = {"pdq": self.pdq or found, "text": text if lacks_text else self.text}
+        known = {
+            "pdq": self.pdq or matchable(pdq),
+            "text": text if lacks_text else self.text,
+            "embedding": self.embedding
+            if is_current(self.embedding)
+            else embedding or self.embedding,
+        }
         return self.model_copy(update=known)
 
     def with_caption(self, words: str | None) -> Self:
@@ -141,10 +161,12 @@ class Match(BaseModel, frozen=True):
         "pdq:HASH from a list."
     )
     kind: MatchKind = Field(
-        description="The same bytes; a near hash and the same words; or a near hash alone."
+        description="The same bytes; the same picture and words; or too little of that to be sure."
     )
     decision: MatchDecision = Field(description="What the bank makes of this post.")
-    distance: int | None = Field(description="Between the PDQ hashes; null for the same bytes.")
+    distance: int | None = Field(
+        description="Between the PDQ hashes; null for the same bytes, or if one is too plain."
+    )
     moderator: str | None
     decided_at: Timestamp
     labels: dict[str, str]
@@ -158,5 +180,6 @@ def rank(decision: Entry | Removal | Match) -> Rank:
     if isinstance(decision, Entry):
         # One decision is written again when its picture has been seen.
         known = (decision.pdq is not None) + (decision.words is not None)
+        known += is_current(decision.embedding)
         content = decision.to_bytes()
     return decision.decided_at, decision.decision == "block", known, content

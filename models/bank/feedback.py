@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from memetag.models.assessment import Embedding
 from memetag.models.bank.entry import MIN_QUALITY, Entry, Hex256, Removal, entry_key, in_utc
 from memetag.models.bank.history import Action
 from memetag.models.errors import BadPost, first_problem
@@ -61,6 +62,9 @@ class Feedback(BaseModel):
     pdq: Annotated[Hex256 | None, _AnyCase] = Field(default=None, description="From the verdict.")
     pdq_quality: int | None = Field(default=None, ge=0, le=100, description="From the verdict.")
     text: _Text | None = Field(default=None, repr=False, description="From the verdict.")
+    picture_embedding: Embedding | None = Field(
+        default=None, repr=False, description="From the verdict."
+    )
     overlay_text: Annotated[_Text | None, AfterValidator(visible)] = Field(
         default=None,
         repr=False,
@@ -151,6 +155,7 @@ class Feedback(BaseModel):
             moderator=self.moderator,
             labels=self.labels,
             pdq=self.pdq if matchable else None,
+            embedding=self.picture_embedding if self.decision == "block" else None,
             text=None if captioned else self.text,
             overlay_text=self.overlay_text,
             overlay_sha256=None if self.overlay_text else self.overlay_sha256,

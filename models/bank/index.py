@@ -1,88 +1,90 @@
-"""PDQ hashes, searched by multi-index hashing (Norouzi, Punjani and Fleet, 2012).
+"""Finds the few entries that are worth comparing with a post, by their hashes and by their words.
 
-A hash is 16 pieces of 16 bits. Two hashes within 31 bits differ by at most one bit in some piece,
-so 16 × 17 look-ups find every one, among about 0.4% of the hashes.
+Faiss does the search, by multi-index hashing (Norouzi, Punjani and Fleet, 2012): it looks up 16
+pieces of a code, of 16 bits each, and measures only the codes that it finds there.
 """
 
-from array import array
+from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
 from memetag.models.bank.entry import MAX_DISTANCE
+from memetag.models.bank.signature import PIECES, Signature, min_hashes, mirrored
 
-_BYTES, _PIECES, _VALUES = 32, 16, 2**16
-_FLIPS = np.array([0, *(1 << bit for bit in range(16))])
-_TABLE_STARTS = np.arange(_PIECES)[:, None] * _VALUES
-# More makes each search slower; fewer makes the tables be sorted more often.
-_MOST_UNSORTED = 20_000
+Slots = tuple[int | None, int | None]  # of an entry's hash, and of its words
+
+_PIECE_BITS = 16
+_WORDS_APART = 215  # of 512 bits. Unrelated captions differ in 256, give or take 11.
 
 
-class PdqIndex:
-    """Each hash has a slot. The tables may name a slot that has changed since they were sorted,
-    which is harmless, because every candidate's distance is taken from the slot itself."""
+class _Table:
+    """A search gives the `most` nearest codes within `radius`, so that its cost is bounded."""
 
-    def __init__(self) -> None:
-        self._hashes = bytearray()
-        self._owners: list[bytes | None] = []
-        self._free: list[int] = []
-        self._unsorted = array("i")
-        self._slots = np.empty(0, np.int32)  # table after table, each in the order of its piece
-        self._starts = np.empty(0, np.int32)  # in `_slots`, of each value of each piece
+    def __init__(self, bits: int, *, radius: int, most: int) -> None:
+        import faiss  # which only a worker needs
 
-    def add(self, owner: bytes, pdq: str) -> int:
-        if self._free:
-            slot = self._free.pop()
-            self._owners[slot] = owner
-        else:
-            slot = len(self._owners)
-            self._owners.append(owner)
-        self._hashes[slot * _BYTES : (slot + 1) * _BYTES] = bytes.fromhex(pdq)
-        self._unsorted.append(slot)
-        return slot
+        self._faiss = faiss.IndexBinaryMultiHash(bits, PIECES, _PIECE_BITS)
+        self._radius, self._most = radius, most
+        self._owners: list[bytes] = []
+
+    def add(self, owner: bytes, code: bytes) -> int:
+        self._faiss.add(np.frombuffer(code, np.uint8)[None])
+        self._owners.append(owner)
+        return len(self._owners) - 1
 
     def remove(self, slot: int) -> None:
-        self._hashes[slot * _BYTES : (slot + 1) * _BYTES] = bytes(_BYTES)
-        self._owners[slot] = None
-        self._free.append(slot)
+        """Faiss cannot give up a slot, so it is wiped."""
+        import faiss
 
-    def hash(self, slot: int) -> str:
-        return self._hashes[slot * _BYTES : (slot + 1) * _BYTES].hex()
+        codes = self._faiss.storage.xb
+        faiss.rev_swig_ptr(codes.data(), codes.size()).reshape(len(self._owners), -1)[slot] = 0
+        self._owners[slot] = b""
 
-    def near(self, pdq: str) -> list[tuple[bytes, int]]:
-        """The owner and the distance of every hash within MAX_DISTANCE."""
+    def near(self, code: bytes, *, flips: int = 0) -> list[bytes]:
+        """Of those with a piece that is at most `flips` bits off. Among equals, the newest."""
         if not self._owners:
             return []
-        self.settle()
-        wanted = bytes.fromhex(pdq)
-        slots = np.concatenate([self._candidates(wanted), np.array(self._unsorted)])
-        words = np.frombuffer(self._hashes, np.uint64).reshape(-1, 4).take(slots, axis=0)
-        bits = np.bitwise_count(words ^ np.frombuffer(wanted, np.uint64))
-        distances = (bits[:, 0] + bits[:, 1]).astype(np.uint16) + (bits[:, 2] + bits[:, 3])
-        close = distances <= MAX_DISTANCE
-        found = dict(zip(slots[close].tolist(), distances[close].tolist(), strict=True))
-        return [(owner, d) for slot, d in found.items() if (owner := self._owners[slot])]
+        self._faiss.nflip = flips
+        query = np.frombuffer(code, np.uint8)[None]
+        _, distances, slots = self._faiss.range_search(query, self._radius + 1)
+        nearest = slots[np.lexsort((-slots, distances))[: self._most]]
+        return [owner for slot in nearest.tolist() if (owner := self._owners[slot])]
 
-    def settle(self) -> None:
-        """Sort the tables again, if many hashes have come since the last time."""
-        if len(self._unsorted) <= _MOST_UNSORTED:
-            return
-        pieces = np.frombuffer(self._hashes, np.uint16).reshape(-1, _PIECES)
-        slots = np.empty((_PIECES, len(pieces)), np.int32)
-        sizes = np.zeros(_PIECES * _VALUES + 1, np.int32)
-        for table in range(_PIECES):
-            piece = pieces[:, table].copy()
-            slots[table] = np.argsort(piece, kind="stable")
-            sizes[1:].reshape(_PIECES, -1)[table] = np.bincount(piece, minlength=_VALUES)
-        self._slots, self._starts = slots.ravel(), np.cumsum(sizes, dtype=np.int32)
-        self._unsorted = array("i")
 
-    def _candidates(self, wanted: bytes) -> NDArray[np.int32]:
-        if not self._slots.size:
-            return self._slots
-        buckets = (_TABLE_STARTS + (np.frombuffer(wanted, np.uint16)[:, None] ^ _FLIPS)).ravel()
-        starts = self._starts[buckets]
-        sizes = self._starts[buckets + 1] - starts
-        ends = np.cumsum(sizes)
-        places: NDArray[np.int64] = np.arange(ends[-1]) + np.repeat(starts - (ends - sizes), sizes)
-        return self._slots[places]
+class Index:
+    def __init__(self) -> None:
+        # Apart, so that the captions of a popular template cannot crowd out a listed hash.
+        self._bare = _Table(256, radius=MAX_DISTANCE, most=64)
+        self._captioned = _Table(256, radius=MAX_DISTANCE, most=4)
+        self._words = _Table(2 * PIECES * _PIECE_BITS, radius=_WORDS_APART, most=8)
+
+    def add(self, owner: bytes, signature: Signature) -> Slots:
+        pdq, code = signature.pdq, _code(signature.words)
+        return (
+            self._hashes(code).add(owner, bytes.fromhex(pdq)) if pdq else None,
+            self._words.add(owner, code) if code else None,
+        )
+
+    def remove(self, slots: Slots) -> None:
+        of_hash, of_words = slots
+        if of_hash is not None:
+            self._hashes(of_words is not None).remove(of_hash)
+        if of_words is not None:
+            self._words.remove(of_words)
+
+    def near(self, signature: Signature) -> Iterator[bytes]:
+        """An owner may come more than once."""
+        if code := _code(signature.words):
+            yield from self._words.near(code)
+        if pdq := signature.pdq:
+            for table in (self._bare, self._captioned):
+                # Hashes within 31 bits differ by at most one bit in some piece.
+                yield from table.near(bytes.fromhex(pdq), flips=1)
+                yield from table.near(bytes.fromhex(mirrored(pdq)))
+
+    def _hashes(self, has_words: object) -> _Table:
+        return self._captioned if has_words else self._bare
+
+
+def _code(words: str | None) -> bytes:
+    return (min_hashes(words) >> 8).astype(np.uint16).tobytes()

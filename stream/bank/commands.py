@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 async def read(settings: KafkaSettings, keys: Iterable[str] | None = None) -> Decisions:
     """The bank as it stands, or only what bears on `keys` and on their images' other captions."""
-    decisions = Decisions()
+    decisions = Decisions(indexed=False)
     async with aclosing(_records(settings, keys)) as records:
         async for record in records:
             decisions.read(record)
@@ -34,7 +34,7 @@ async def read(settings: KafkaSettings, keys: Iterable[str] | None = None) -> De
 
 async def history(settings: KafkaSettings, key: str) -> list[Event]:
     """Every decision on an image and its captions, or on one caption or listed hash."""
-    decisions, events = Decisions(), []
+    decisions, events = Decisions(indexed=False), []
     async with aclosing(_records(settings, [key])) as records:
         async for record in records:
             decisions.read(record)
@@ -180,7 +180,8 @@ async def _feedback(
 
 def _as_feedback(entry: Entry, overlay_text: str | None, image: bytes | None) -> Feedback:
     return Feedback(
-        **entry.model_dump(exclude={"version", "overlay_text"}),
+        **entry.model_dump(exclude={"version", "overlay_text", "embedding"}),
+        picture_embedding=entry.embedding,
         overlay_text=entry.overlay_text or overlay_text,
         image_base64=base64.b64encode(image).decode() if image else None,
     )

@@ -1,7 +1,7 @@
 """From the feedback topic to the bank. An offset is committed once the bank topic has the result.
 
 The workers share this in a group of their own, so that a decision never waits behind posts. Nor
-does it wait for the models: a blocked image is looked at later, for the hash and the words by which
+does it wait for the models: a blocked image is looked at later, for the signature by which
 its copies are known. Failing that, a block covers copies once its image is posted again.
 """
 
@@ -109,10 +109,12 @@ class FeedbackReader:
         if not record or not (image := _image_in(record, image_of(key))):
             log.warning("The block of %s covers no copies: Kafka has deleted its record", key)
             return
-        seen = (await self._assessor.assess(Content(image=image))).result
+        # With its caption, since a template without words is not encoded.
+        words = entry.overlay_text if (entry := self._replica.incomplete(key)) else None
+        seen = (await self._assessor.assess(Content(image=image, overlay_text=words))).result
         if isinstance(seen, BadPost):
             log.warning("The block of %s covers no copies: %s", key, seen)
-        await self._replica.complete(image_of(key), seen)
+        await self._replica.complete(image_of(key), seen, overlaid=bool(words))
 
 
 def _image_in(record: Record, sha256: str) -> bytes | None:

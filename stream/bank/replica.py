@@ -18,7 +18,7 @@ from pydantic import ValidationError
 
 from memetag.models.assessment import Assessment
 from memetag.models.bank.bank import Bank
-from memetag.models.bank.entry import MIN_QUALITY, PDQ_KEY, Entry, Removal, image_of, rank
+from memetag.models.bank.entry import PDQ_KEY, Entry, Removal, image_of, matchable, rank
 from memetag.models.bank.history import HISTORY, BankRecord, Event, Tombstone
 from memetag.models.errors import BadPost, DataError
 from memetag.models.features import Features
@@ -40,8 +40,8 @@ _Seen = Assessment | Features | BadPost
 
 
 class Decisions:
-    def __init__(self, *, block_near_matches: bool = False) -> None:
-        self.bank = Bank(block_near_matches=block_near_matches)
+    def __init__(self, *, block_near_matches: bool = False, indexed: bool = True) -> None:
+        self.bank = Bank(block_near_matches=block_near_matches, indexed=indexed)
         # Keys whose last record lost to another. Compaction would keep the loser.
         self.misordered: set[str] = set()
         self.to_erase: set[str] = set()  # history that was written after its image was forgotten
@@ -160,21 +160,19 @@ class Replica(Decisions):
         return applied
 
     def incomplete(self, key: str) -> Entry | None:
-        """The block under `key`, if it lacks a hash or words that its image can give."""
         entry = self.bank.get(key)
-        if not entry or entry.decision != "block":
-            return None
-        return entry if entry.pdq is None or (entry.version == 1 and entry.text is None) else None
+        return entry if entry and entry.is_incomplete else None
 
     def completions(self, sha256: str, seen: _Seen, *, overlaid: bool = False) -> list[Entry]:
         """Those of the image's entries to which `seen` adds anything, with that added."""
         if isinstance(seen, BadPost):
             return []
         blocks = [bare] if (bare := self.incomplete(sha256)) else []
-        if seen.pdq and seen.pdq.quality >= MIN_QUALITY:
-            blocks += self.bank.captions(sha256, unhashed=True)
-        text = None if overlaid else seen.text
-        found = {old.key: new for old in blocks if (new := old.completed(seen.pdq, text)) != old}
+        embedding = seen.embedding if isinstance(seen, Assessment) else None
+        if matchable(seen.pdq) or embedding:
+            blocks += self.bank.captions(sha256, incomplete=True)
+        known = (seen.pdq, None if overlaid else seen.text, embedding)
+        found = {old.key: new for old in blocks if (new := old.completed(*known)) != old}
         if (caption := self.bank.caption(sha256, seen.text)) and caption.overlay_sha256:
             found[caption.key] = found.get(caption.key, caption).with_caption(seen.text)
         return list(found.values())
@@ -239,8 +237,8 @@ def inherit(entry: Entry, standing: Change | None) -> Entry:
     entry = entry.with_caption(standing.overlay_text)
     if not entry.decision == standing.decision == "block":
         return entry
-    text = standing.text if entry.text is None else entry.text
-    return entry.model_copy(update={"pdq": entry.pdq or standing.pdq, "text": text})
+    kept = entry.model_copy(update={"pdq": entry.pdq or standing.pdq})
+    return kept.completed(None, standing.text, standing.embedding)
 
 
 def _parse(key: str, value: bytes) -> Change:

@@ -6,6 +6,8 @@ from datetime import UTC, datetime
 import pytest
 
 from memetag.models.assessment import Assessment, Pdq
+from memetag.models.bank.embedding import NAME
+from memetag.models.bank.entry import Removal
 from memetag.models.bank.feedback import Feedback
 from memetag.models.bank.lists import read_pdq_list
 from memetag.models.errors import BadPost, DataError
@@ -16,7 +18,8 @@ from memetag.models.verdict import Judge
 NOON = datetime(2027, 1, 2, 12, tzinfo=UTC)
 SHA256, INLINE = hashlib.sha256(b"image").hexdigest(), base64.b64encode(b"image").decode()
 A, B = "1a" * 32, "2b" * 32
-SEEN = Assessment(text="words", pdq=Pdq(hash=A, quality=80))
+EMBEDDING = NAME + base64.b64encode(bytes(range(64))).decode()
+SEEN = Assessment(text="words", pdq=Pdq(hash=A, quality=80), embedding=EMBEDDING)
 
 
 def parse(**fields):
@@ -37,7 +40,18 @@ def test_a_verdict_with_its_decision_changed_is_feedback():
     judge = Judge(model="m", policy=Policy(review={}, block={}))
     verdict = judge.verdict(Envelope(id="a"), Content(image=b"image"), SEEN).model_dump(mode="json")
     sent_back = parse(**verdict | {"decision": "block", "labels": {"target": "a guess"}})
-    assert sent_back.entry(NOON) == parse().entry(NOON).completed(SEEN.pdq, SEEN.text)
+    assert sent_back.entry(NOON) == parse().entry(NOON).completed(SEEN.pdq, SEEN.text, EMBEDDING)
+    assert not sent_back.entry(NOON).is_incomplete
+
+
+@pytest.mark.parametrize("caption", [{}, {"overlay_text": "a  b"}, {"overlay_sha256": B}])
+def test_a_withdrawal_names_the_entry_that_the_decision_made(caption):
+    removal = Removal(removed=parse(**caption).entry(NOON).key, decided_at=NOON)
+    assert parse(decision="Withdraw", **caption).entry(NOON) == removal
+
+
+def test_a_reason_of_any_form_is_taken():
+    assert [parse(reason=r).reason for r in (None, 7, "x" * 5000)] == [None, "7", "x" * 1000]
 
 
 def test_a_plain_picture_and_an_allow_keep_no_hash():
@@ -70,7 +84,7 @@ def test_times(written, hour):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"decision": "review"}, "decision: Input should be 'allow' or 'block'"),
+        ({"decision": "review"}, "decision: Input should be 'allow', 'block' or"),
         ({"sha256": None}, "neither sha256 nor image_base64"),
         ({"sha256": "abc"}, "sha256"),
         ({"sha256": A, "image_base64": INLINE}, "not that of image_base64"),

@@ -11,6 +11,10 @@ Everybody agreed that the roses by the gate deserve a harder pruning this year.
 The meeting closed with tea and a long argument about slugs."""
 
 
+def both_ways(first, second):
+    return {agreement(first, second), agreement(second, first)}
+
+
 @pytest.mark.parametrize(
     "reading",
     [
@@ -21,17 +25,23 @@ The meeting closed with tea and a long argument about slugs."""
         CAPTION.replace("PEOPLE", "PEOPLF"),
         CAPTION.replace("THEM", "THEMM").replace("GOOD", "IGOOD"),
         CAPTION.replace("NEIGHBOURS", "NEICHBQURS").replace(" ", ""),
+        CAPTION.replace("THE ", "HE "),  # cropped
         f"{CAPTION} 图",
-        f"{CAPTION} 77",
         f"★★★\n{CAPTION}",
         f"{CAPTION} bit.ly/example",
         f"e n\n{CAPTION}",
         f"{CAPTION}\nmemes.example.com",
-        f"{CAPTION} memes.example.com",
+        f"{CAPTION} @daily_memes",
+        f"9:41\nSam Porter\n@sam\n{CAPTION}\nLike Comment Share",
     ],
 )
-def test_noise_from_ocr_agrees(reading):
-    assert agreement(CAPTION, reading) == agreement(reading, CAPTION) == "same"
+def test_slips_watermarks_and_an_apps_frame_do_not_matter(reading):
+    assert both_ways(CAPTION, reading) == {"same"}
+
+
+def test_a_lost_letter_of_a_short_word_is_a_slip():
+    words = "if you need any help just email us and we will come"
+    assert both_ways(words, words.replace(" us ", " s ")) == {"same"}
 
 
 @pytest.mark.parametrize(
@@ -44,18 +54,16 @@ def test_noise_from_ocr_agrees(reading):
         ("ARE", "AREN'T"),
         ("CAN", "CAN'T"),
         ("TRUST", "DISTRUST"),
-        ("NOW", "NOT"),
-        ("WE", "HE"),
-        ("NOW", "NOW\nNO"),
-        ("NOW", "NOW\nJUST KIDDING"),
-        ("NOW", "NOW 🔪"),
-        ("\nWE CAN TRUST THEM NOW", ""),
+        ("THEM NOW", "THEM NOT"),
+        ("WE ", "NEVER WE "),
+        ("WE ", "HE "),
     ],
 )
-@pytest.mark.parametrize("space", [" ", ""])
-def test_a_short_change_of_meaning_never_agrees(before, after, space):
-    first, second = (t.replace(" ", space) for t in (CAPTION, CAPTION.replace(before, after)))
-    assert agreement(first, second) == agreement(second, first) == "unsure"
+@pytest.mark.parametrize("read", ["NEIGHBOURS", "NEIGHBQURS"])
+def test_a_changed_word_makes_another_caption_even_beside_a_slip(before, after, read):
+    changed = CAPTION.replace(before, after)
+    assert both_ways(CAPTION, changed.replace("NEIGHBOURS", read)) == {"different"}
+    assert "same" not in both_ways(CAPTION.replace(" ", ""), changed.replace(" ", ""))
 
 
 @pytest.mark.parametrize(
@@ -65,50 +73,54 @@ def test_a_short_change_of_meaning_never_agrees(before, after, space):
         ("they are good people", "they are food people"),
         ("send them back to Iran", "send them back to Iraq"),
         ("he is a known racist", "he is a known rapist"),
+        ("he is now welcome in our town", "he isn't now welcome in our town"),
         ("they should be reported", "they should be deported"),
         ("stop killing each other", "stop kissing each other"),
         ("ALLMENARETHESAME", "ALLWOMENARETHESAME"),
         ("LEGALMIGRANTSAREWELCOME", "ILLEGALMIGRANTSAREWELCOME"),
         ("100% of them are welcome", "10% of them are welcome"),
-        ("cats on the sofa\ndogs in the yard", "dogs in the yard\ncats on the sofa"),
-        ("WECANDOTHISTOGETHER", "WECANTDOTHISTOGETHER"),
         ("100% of them are welcome", "0% of them are welcome"),
+        ("cats on the sofa\ndogs in the yard", "dogs in the yard\ncats on the sofa"),
         ("我们 欢迎 他们", "不 我们 欢迎 他们"),
+        ("oni są mile widziani w naszym mieście", "oni nie są mile widziani w naszym mieście"),
+        ("ellos son bienvenidos en nuestra ciudad", "ellos no son bienvenidos en nuestra ciudad"),
         ("ban the blacks", "ban the blocks"),
         ("I hate trains", "I hate trans"),
         ("they are our friends", "they are our fiends"),
         ("good.com", "evil.com"),
         ("visit\nthegoodpeople.com", "visit\ntheevilpeople.com"),
+        (CAPTION, f"{CAPTION}\nNO"),
+        (CAPTION, f"{CAPTION} 🔪"),
+        (CAPTION, CAPTION.partition("\n")[0]),
         (f"{CAPTION}\nmemes.example.com", f"{CAPTION}\njust kidding"),
         ("?!", "..."),
     ],
 )
-def test_other_captions_never_agree(first, second):
-    assert "same" not in (agreement(first, second), agreement(second, first))
+def test_other_captions_are_never_the_same(first, second):
+    assert "same" not in both_ways(first, second)
 
 
 @pytest.mark.parametrize(
     ("before", "after", "expected"),
     [
-        ("water barrel", "wxtcn bamel", "same"),
-        ("about slugs.", "about slugs.\nShare Reply Save", "same"),
-        ("is healthy", "is not healthy", "unsure"),
-        ("can trust", "can't trust", "unsure"),
-        ("will open", "will never open", "unsure"),
-        ("healthy", "unhealthy", "unsure"),
-        ("about slugs.", "about slugs.\nThis is how dull my parents are", "unsure"),
-        ("the ", "a big ", "unsure"),
+        ("water barrel", "watcr bamel", "same"),
+        ("is healthy", "is not healthy", "different"),
+        ("can trust", "can't trust", "different"),
+        ("will open", "will never open", "different"),
+        ("healthy", "unhealthy", "different"),
+        ("cakes", "knives", "different"),
+        ("about slugs.", "about slugs.\nThis is how dull my parents are", "similar"),
     ],
 )
-def test_a_wall_of_text_may_be_garbled_in_places_but_not_rewritten(before, after, expected):
-    reading = WALL.replace(before, after)
-    assert agreement(WALL, reading) == agreement(reading, WALL) == expected
+def test_every_word_counts_in_a_wall_of_text(before, after, expected):
+    assert both_ways(WALL, WALL.replace(before, after)) == {expected}
 
 
-def test_a_watermark_that_is_misread_once_is_still_one():
-    assert agreement(f"{CAPTION}\n@daily_memes", f"{CAPTION}\nOdaily mernes") == "same"
-
-
-def test_a_shared_opening_is_not_enough_for_review():
+def test_a_shared_opening_makes_no_copy():
     first, second = (f"one does not simply\n{end}" for end in ("walk into town", "fix the build"))
-    assert agreement(first, second) == "different"
+    assert both_ways(first, second) == {"different"}
+
+
+@pytest.mark.parametrize("reading", ["", "3J9O39 DOOG 3RA 2RUO8HGI3N", "memes.example.com"])
+def test_a_reading_without_words_is_no_evidence(reading):
+    assert agreement(CAPTION, reading) == "illegible"

@@ -16,7 +16,7 @@ from memetag.stream.wire.records import Record
 
 IMAGE, COPY, PDQ = "a" * 64, "c" * 64, "5c" * 32
 WORDS, OTHER_WORDS = "they ruin our town every day", "lunch is at noon"
-SIMILAR = WORDS.replace("ruin", "love")
+SIMILAR = WORDS.replace("ruin", "run")
 
 
 def at(second):

@@ -1,15 +1,19 @@
 """Which record of the bank topic stands, and the block guard's window."""
 
+import base64
 from datetime import UTC, datetime
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from memetag.models.assessment import Assessment, Pdq
+from memetag.models.bank.embedding import NAME
 from memetag.models.bank.entry import Entry, Removal
 from memetag.models.post import Source
-from memetag.stream.bank.replica import Decisions, inherit
+from memetag.stream.bank.replica import Decisions, Replica, inherit
 from memetag.stream.block_guard import WINDOW, BlockGuard
+from memetag.stream.settings import WorkerSettings
 from memetag.stream.wire.records import Record
 
 KEY, PDQ = "a" * 64, "b" * 64
@@ -66,6 +70,21 @@ def test_only_a_block_inherits_what_was_seen():
     assert inherit(change("block", 2), change("seen", 1)) == change("seen", 2)
     assert inherit(change("allow", 2), change("seen", 1)) == change("allow", 2)
     assert inherit(change("block", 2), change("remove", 1)) == change("block", 2)
+
+
+@pytest.mark.parametrize("had", [None, "other:" + "A" * 171 + "="])
+def test_an_older_entry_takes_the_embedding_of_its_next_post_once_and_keeps_it(had):
+    replica, embedding = (
+        Replica(WorkerSettings(), None),
+        NAME + base64.b64encode(b"x" * 64).decode(),
+    )
+    old = change("seen", 1).model_copy(update={"embedding": had})
+    seen = Assessment(text="read anew", pdq=Pdq(hash=KEY, quality=100), embedding=embedding)
+    replica.apply(old)
+    (new,) = replica.completions(KEY, seen)
+    assert new == old.model_copy(update={"embedding": embedding})
+    assert replica.apply(new) and not replica.apply(old) and not replica.completions(KEY, seen)
+    assert inherit(change("block", 2), new).embedding == embedding
 
 
 def test_damage_is_ignored_and_a_tombstone_is_obeyed(caplog):

@@ -1,0 +1,48 @@
+"""CLIP's vector for a picture, with most of the caption taken out, in 64 bytes.
+
+`benchmarks/bank_projection.py` makes the projection. It fits one encoder, on any device and in any
+precision. An embedding begins with its projection's name, and no other kind is compared with it.
+"""
+
+import base64
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import load_file
+
+ENCODER = "ViT-B-32-quickgelu/openai"
+PROJECTION = Path(__file__).with_name("projection.safetensors")
+WIDTH = 64
+NAME = "b32v1:"  # entries hold it: another encoder or another projection needs another name
+
+
+def embed(vector: NDArray[np.floating]) -> str:
+    """Of a unit vector from ENCODER."""
+    weights = _weights()
+    projected = (vector - weights["mean"]) @ weights["directions"]
+    rounded = np.rint(127 * projected / np.abs(projected).max()).astype(np.int8)
+    return NAME + base64.b64encode(rounded.tobytes()).decode()
+
+
+def is_current(embedding: str | None) -> bool:
+    return _vector(embedding) is not None
+
+
+def similarity(first: str | None, second: str | None) -> float:
+    """Their cosine. It is 0, as for unrelated pictures, unless both are from this projection."""
+    a, b = _vector(first), _vector(second)
+    return 0 if a is None or b is None else float(a @ b / max(1, np.sqrt((a @ a) * (b @ b))))
+
+
+def _vector(embedding: str | None) -> NDArray[np.float32] | None:
+    if not (embedding and embedding.startswith(NAME)):
+        return None
+    values = np.frombuffer(base64.b64decode(embedding.removeprefix(NAME)), np.int8)
+    return values.astype(np.float32) if values.size == WIDTH else None
+
+
+@cache
+def _weights() -> dict[str, NDArray[np.float32]]:
+    return {name: values.astype(np.float32) for name, values in load_file(PROJECTION).items()}
