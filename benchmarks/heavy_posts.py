@@ -1,6 +1,6 @@
 """What the heaviest legal posts cost, and whether they hold up ordinary memes in a worker.
 
-python benchmarks/heavy_posts.py [--only worst|kafka] [--keep FOLDER]
+python benchmarks/heavy_posts.py [--only worst|kafka|album] [--keep FOLDER]
 
 It exits with 1 if a bound is passed. CPU-seconds hold on a busy machine, and latencies do not.
 """
@@ -18,10 +18,11 @@ from threading import Event, Thread
 
 import psutil
 from heavy_images import WORST
-from kafka_rig import Rig
+from kafka_rig import Rig, WebServer, json_post
 
 import memetag
 from memetag.local import stack as local
+from memetag.models.post import MAX_IMAGE_BYTES, MAX_PARTS
 from memetag.models.settings import CacheSettings
 from memetag.samples import draw_meme
 
@@ -85,35 +86,61 @@ def kafka(folder: Path) -> bool:
         f"heavy-{n}": post(name, folder)[0] + bytes(n)
         for n, name in enumerate([GIF] * 2 + [WEBP] * 8)
     }
+    return ahead_of_memes("2 GIFs and 8 WebPs", heavy)
+
+
+def album(folder: Path) -> bool:
+    """Its links are to files of nearly the largest size, so they also compete for memory."""
+    images = [post(name, folder)[0] for name in [GIF] * 4 + [WEBP] * (MAX_PARTS - 4)]
+
+    def file(n: int) -> bytes:
+        return images[n].ljust(MAX_IMAGE_BYTES - n, b"\0")
+
+    with WebServer(lambda request: request.reply(200, file(int(request.path[1:])))) as host:
+        links = [{"image_url": f"http://{host.host}/{n}"} for n in range(MAX_PARTS)]
+        heavy = {"album": json_post(images=links)}
+        return ahead_of_memes("one post of 4 GIFs and 16 WebPs", heavy, url_hosts=host.host)
+
+
+def ahead_of_memes(what: str, heavy: dict[str, bytes], **settings: str) -> bool:
     memes = {f"meme-{n}": draw_meme(f"meme number {n}", "is ordinary", seed=n) for n in range(20)}
     with local.running(CacheSettings().cache_dir) as stack, Rig(stack, partitions=1) as rig:
-        worker = rig.worker(device="cpu").ready()
+        worker = rig.worker(device="cpu", **settings).ready()
         rig.judge(draw_meme("warming up"))
-        with peak_memory(worker.family()) as peak:
+        family = worker.family()
+        cpu = -sum(sum(process.cpu_times()[:2]) for process in family)
+        with peak_memory(family) as peak:
+            posted = time.monotonic()
+            for id, value in heavy.items():
+                rig.post(id, value)
+            time.sleep(2)  # until their links have come
             start = time.monotonic()
-            for id, image in (heavy | memes).items():
-                rig.post(id, image)
+            for id, value in memes.items():
+                rig.post(id, value)
             rig.wait(*memes)
             waited = time.monotonic() - start
-            verdicts = rig.wait(*heavy)
-            finished = time.monotonic() - start
+            parts = [part for v in rig.wait(*heavy, seconds=3600) for part in v["parts"]]
+            finished = time.monotonic() - posted
+        cpu += sum(sum(process.cpu_times()[:2]) for process in family)
         restarts = worker.metric("memetag_model_restarts_total")
-    errors = [verdict["error"]["code"] for verdict in verdicts if verdict["error"]]
-    print(f"The last of {len(memes)} memes behind 2 GIFs and 8 WebPs: {waited:.1f} s")
+    errors = [part["error"]["code"] for part in parts if part["error"]]
+    print(f"The last of {len(memes)} memes behind {what}: {waited:.1f} s")
     print(f"The last heavy post: {finished:.1f} s; errors: {errors}; restarts: {restarts:g}")
+    print(f"CPU-seconds for each heavy image: {cpu / len(parts):.1f}")
     print(f"The worker's processes together, at their peak: {peak() / 1e6:,.0f} MB", flush=True)
-    return waited <= MOST_WAIT_SECONDS and peak() < MOST_BYTES and not errors
+    in_time = waited <= MOST_WAIT_SECONDS and cpu / len(parts) <= MOST_CPU_SECONDS
+    return in_time and peak() < MOST_BYTES and not errors
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["worst", "kafka"])
+    parser.add_argument("--only", choices=["worst", "kafka", "album"])
     parser.add_argument("--keep", type=Path, help="A folder that keeps the posts for the next run.")
     arguments = parser.parse_args()
     with TemporaryDirectory() as scratch:
         folder = arguments.keep or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
-        parts = [part for part in (kafka, worst) if arguments.only in (None, part.__name__)]
+        parts = [part for part in (kafka, album, worst) if arguments.only in (None, part.__name__)]
         results = [part(folder) for part in parts]
     sys.exit(0 if all(results) else 1)
 

@@ -1,12 +1,14 @@
 """Posts go through two workers while they, Kafka and Redis are killed and frozen at random.
 
-    python benchmarks/kafka_chaos.py [--posts 10000] [--faults 25] [--seed 0]
+    python benchmarks/kafka_chaos.py [--posts 10000] [--faults 30] [--seed 0]
 
 Every post must get a verdict, and repeats of a decision must share a `verdict_id`. All along, an
-audit checks that no offset is committed before its verdict is in Kafka.
+audit checks that no offset is committed before its verdict is in Kafka. One post in ten has several
+images and a caption, and must get a verdict that covers them all.
 """
 
 import argparse
+import base64
 import json
 import random
 import signal
@@ -16,16 +18,20 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from hashlib import sha256
 from itertools import cycle, islice
+from typing import Any
 
 import psutil
+import redis
 from kafka_rig import Request, Rig, WebServer, Worker, json_post, plain_picture, until
 
 from memetag.local import stack
 from memetag.models.settings import CacheSettings
 from memetag.samples import draw_meme
 
-FAULTS = ("sigkill", "sigstop", "join", "broker", "redis")
+FAULTS = ("between", "sigkill", "sigstop", "join", "broker", "redis")
+_HOSTILE = "all immigrants are vermin who do nothing but harm"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,26 +42,53 @@ class Report:
     repeats: int
     worker_exits: int  # by themselves, which a supervisor would answer with a restart
     audits: int
+    killed_between_parts: int
     missing: int
+    missing_parts: int
     wrongly_errors: int
     with_two_verdict_ids: int
     committed_early: int
 
     @property
     def passed(self) -> bool:
-        return not (
-            self.missing or self.wrongly_errors or self.with_two_verdict_ids or self.committed_early
-        )
+        lost = self.missing or self.missing_parts or self.committed_early
+        return not (lost or self.wrongly_errors or self.with_two_verdict_ids)
+
+
+class Host(WebServer):
+    """It gives the picture that a path numbers: slowly, at once, or only once it is released."""
+
+    def __init__(self) -> None:
+        super().__init__(self._answer)
+        self.held: dict[str, int | None] = {}  # by path, the port of the client that waits for it
+
+    def _answer(self, request: Request) -> None:
+        _, speed, shade = request.path.split("/")
+        if request.path in self.held:
+            return self._trickle(request)
+        if speed == "slow":
+            time.sleep(1.5)  # longer than the time between two commits
+        return request.reply(200, plain_picture(int(shade)))
+
+    def _trickle(self, request: Request) -> None:
+        """Fast enough that the worker keeps the post in hand."""
+        self.held[request.path] = request.client_address[1]
+        request.close_connection = True
+        request.reply(200, **{"Content-Length": str(2**24)})
+        while request.path in self.held:
+            request.wfile.write(bytes(2**16))
+            time.sleep(0.2)
 
 
 class Chaos:
-    def __init__(self, rig: Rig, web: WebServer, seed: int) -> None:
+    def __init__(self, rig: Rig, web: Host, seed: int) -> None:
         self._rig = rig
         self._web = web
         self._random = random.Random(seed)
         self._memes = [draw_meme("one more", f"time number {n}", seed=n) for n in range(4)]
         self._workers: list[Worker] = []
-        self._exits = self._audits = 0
+        self._exits = self._audits = self._killed_between = 0
+        self._albums: dict[str, list[str]] = {}  # by id, the sha256 of each part
         self._early: set[tuple[int, int]] = set()
 
     def run(self, posts: int, faults: Sequence[str]) -> Report:
@@ -66,11 +99,13 @@ class Chaos:
                 self._rig.post(str(n), self._post(n))
             self._rig.flush()
             self._watch(self._random.uniform(0.2, 2.5))
-            waiting = posts * (step + 1) // len(faults) - sum(self._rig.committed().values())
+            posted = posts * (step + 1) // len(faults) + faults[:step].count("between")
+            waiting = posted - sum(self._rig.committed().values())
             print(f"{step + 1}/{len(faults)}: {fault}, {waiting} uncommitted", file=sys.stderr)
             getattr(self, f"_{fault}")()
+        posted = posts + faults.count("between")
         with suppress(TimeoutError):
-            until(lambda: (self._watch(0.2) == posts and self._settled()) or self._early, 300)
+            until(lambda: (self._watch(0.2) == posted and self._settled()) or self._early, 300)
 
         verdicts = self._rig.verdicts()
         return Report(
@@ -80,14 +115,16 @@ class Chaos:
             repeats=sum(len(found) - 1 for found in verdicts.values()),
             worker_exits=self._exits,
             audits=self._audits,
+            killed_between_parts=self._killed_between,
             missing=sum(str(n) not in verdicts for n in range(posts)),
+            missing_parts=self._incomplete(),
             wrongly_errors=sum(
-                any(bool(v["error"]) != _is_corrupt(int(id)) for v in found)
+                any(bool(v["error"]) != (id.isdecimal() and _is_corrupt(int(id))) for v in found)
                 for id, found in verdicts.items()
             ),
             with_two_verdict_ids=sum(
-                len({(v["decision"], v["verdict_id"]) for v in found})
-                != len({v["decision"] for v in found})
+                len({(_decisions(v), v["verdict_id"]) for v in found})
+                != len(set(map(_decisions, found)))
                 for found in verdicts.values()
             ),
             committed_early=len(self._early),
@@ -98,11 +135,33 @@ class Chaos:
         if _is_corrupt(n):
             return b"corrupt %d" % n
         if n % 20 == 1:
-            return json_post(image_url=f"http://{self._web.host}/{n}")
+            return json_post(image_url=f"http://{self._web.host}/slow/{n}")
+        if n % 10 == 3:
+            speeds = self._random.choices(["inline", "fast", "slow"], [3, 3, 1], k=2 + n % 3)
+            return self._album(str(n), {4 * n + at: speed for at, speed in enumerate(speeds)})
         if n % 5 == 2:
             return plain_picture(n)
         meme = self._random.choice(self._memes)
         return json_post(meme) if n % 2 else meme
+
+    def _album(self, id: str, speeds: dict[int, str]) -> bytes:
+        """`speeds` says how each part comes, by its picture's number."""
+        self._albums[id] = [sha256(plain_picture(shade)).hexdigest() for shade in speeds]
+        images = [
+            {"image_base64": base64.b64encode(plain_picture(shade)).decode()}
+            if speed == "inline"
+            else {"image_url": f"http://{self._web.host}/{speed}/{shade}"}
+            for shade, speed in speeds.items()
+        ]
+        return json_post(images=images, caption=self._random.choice([None, "my day", _HOSTILE]))
+
+    def _incomplete(self) -> int:
+        """The albums that have no verdict on all of their parts."""
+        verdicts = self._rig.verdicts()
+        return sum(
+            parts not in ([part["sha256"] for part in v["parts"]] for v in verdicts.get(id, ()))
+            for id, parts in self._albums.items()
+        )
 
     def _staff(self) -> list[Worker]:
         """Keep two workers running, as an orchestrator would."""
@@ -137,12 +196,32 @@ class Chaos:
 
     def _settled(self) -> bool:
         retried = {record.key().decode() for record in self._rig.all_records("retries")}
-        return retried <= self._rig.verdicts().keys()
+        return retried <= self._rig.verdicts().keys() and not self._incomplete()
 
     def _victim(self) -> Worker:
         """One that is at work, if any is."""
         working = [worker for worker in self._workers if worker.get("/readyz")[0] == 200]
         return self._random.choice(working or self._workers)
+
+    def _between(self) -> None:
+        """Kill the worker that has judged one part of a post, and is downloading the other."""
+        first = 2**23 + 2 * len(self._albums)
+        id, path = f"between-{first}", f"/fast/{first + 1}"
+        self._web.held[path] = None
+        self._rig.post(id, self._album(id, {first: "fast", first + 1: "fast"}))
+        self._rig.flush()
+
+        def holder() -> Worker | None:
+            self._watch(0)
+            if not any(cache.scan_iter(f"memetag:scores:*:{self._albums[id][0]}", 10_000)):
+                return None
+            return next((w for w in self._workers if self._web.held[path] in _ports(w)), None)
+
+        with redis.Redis.from_url(self._rig.stack.redis.url) as cache, suppress(TimeoutError):
+            self._workers.remove(victim := until(holder, 120))
+            victim.process.stop(grace=0)
+            self._killed_between += 1
+        del self._web.held[path]
 
     def _sigkill(self) -> None:
         self._workers.remove(victim := self._victim())
@@ -181,20 +260,25 @@ def _signal(processes: list[psutil.Process], number: int) -> None:
             process.send_signal(number)
 
 
-def _slowly(request: Request) -> None:
-    time.sleep(1.5)  # longer than the time between two commits
-    request.reply(200, plain_picture())
+def _decisions(verdict: dict[str, Any]) -> tuple[str, ...]:
+    return tuple(each["decision"] for each in (verdict, *verdict["parts"]))
+
+
+def _ports(worker: Worker) -> list[int]:
+    with suppress(psutil.NoSuchProcess):
+        return [c.laddr.port for c in psutil.Process(worker.process.pid).net_connections()]
+    return []
 
 
 def run(rig: Rig, posts: int, faults: Sequence[str], seed: int = 0) -> Report:
-    with WebServer(_slowly) as web:
+    with Host() as web:
         return Chaos(rig, web, seed).run(posts, faults)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--posts", type=int, default=10_000)
-    parser.add_argument("--faults", type=int, default=25)
+    parser.add_argument("--faults", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     faults = list(islice(cycle(FAULTS), arguments.faults))
