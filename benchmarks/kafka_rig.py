@@ -145,7 +145,7 @@ class Rig:
         self.environment = dict(environment)
         self.partitions = partitions
         roles = ("posts", "verdicts", "flagged", "dead_letters", "retries", "feedback", "bank")
-        self.topics = {role: f"{self.group}.{role}" for role in roles}
+        self.topics = {role: f"{self.group}.{role}" for role in (*roles, "window")}
         self.settings = {
             "brokers": stack.kafka.address,
             "group": self.group,
@@ -174,7 +174,7 @@ class Rig:
                 "auto.offset.reset": "earliest",
             }
         )
-        outputs = [name for role, name in self.topics.items() if role != "posts"]
+        outputs = [self.topics[role] for role in roles if role != "posts"]
         self._reader.assign([TopicPartition(name, 0, OFFSET_BEGINNING) for name in outputs])
         self._read: defaultdict[str, list[Message]] = defaultdict(list)
         self._verdicts: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)

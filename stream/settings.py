@@ -41,6 +41,9 @@ class TopicSettings(Settings):
     retries_topic: Name | None = Field(
         default=None, description="Posts that wait for another try. By default, GROUP.retries."
     )
+    window_topic: Name | None = Field(
+        default=None, description="What was found in recent posts. By default, GROUP.window."
+    )
     group: Name = Field(default="memetag", description="The workers' consumer group.")
     posts_retention_days: Days = Field(
         default=7, description="What memetag sets when it makes the posts and retry topics."
@@ -49,11 +52,25 @@ class TopicSettings(Settings):
     flagged_retention_days: Days = Field(default=30, description="The same for flagged verdicts.")
     dead_letters_retention_days: Days = Field(default=14, description="The same for dead letters.")
     feedback_retention_days: Days = Field(default=90, description="The same for feedback.")
+    revision_hours: float = Field(
+        default=24,
+        ge=0,
+        le=8760,
+        description="How far back a moderator's decision revises verdicts. 0 turns that off.",
+    )
 
     @property
     def retries(self) -> str:
         # Named after the group, so that two groups on one cluster never judge each other's posts.
         return self.retries_topic or f"{self.group}.retries"
+
+    @property
+    def window(self) -> str:
+        return self.window_topic or f"{self.group}.window"
+
+    @property
+    def window_group(self) -> str:
+        return f"{self.group}.window"
 
     @property
     def feedback_group(self) -> str:
@@ -66,7 +83,8 @@ class TopicSettings(Settings):
 
     @property
     def topics(self) -> list[str]:
-        return [self.posts_topic, self.feedback_topic, self.bank_topic, *self.outputs]
+        window = [self.window] if self.revision_hours else []
+        return [self.posts_topic, self.feedback_topic, self.bank_topic, *window, *self.outputs]
 
     @property
     def retention_days(self) -> dict[str, float]:
@@ -78,6 +96,7 @@ class TopicSettings(Settings):
             self.flagged_topic: self.flagged_retention_days,
             self.dead_letters_topic: self.dead_letters_retention_days,
             self.feedback_topic: self.feedback_retention_days,
+            self.window: self.revision_hours / 24,
         }
 
     @model_validator(mode="after")
@@ -108,7 +127,7 @@ class OAuthSettings(Settings):
             raise ValueError(
                 "Give all of --oauth-token-url, --oauth-client-id and --oauth-client-secret."
             )
-        if _in_clear(self.oauth_token_url):
+        if in_clear(self.oauth_token_url):
             raise ValueError("--oauth-token-url would send the secret in clear: use https.")
         return self
 
@@ -198,8 +217,8 @@ class LayoutSettings(Settings):
         default=None,
         ge=1,
         le=10_000,
-        description="For each topic but the bank, and so the most workers that can share the "
-        "posts. By default, the broker's.",
+        description="For each topic but the bank and the window, and so the most workers that "
+        "can share the posts. By default, the broker's.",
     )
     replication: int | None = Field(
         default=None, ge=1, le=100, description="Copies of each. By default, the broker's."
@@ -248,7 +267,7 @@ class WireSettings(OAuthSettings):
             )
         if oauth and (user or not self.oauth_token_url):
             raise ValueError("--schema-registry-oauth takes --oauth-token-url, and no user name.")
-        if (user or oauth) and _in_clear(self.schema_registry_url):
+        if (user or oauth) and in_clear(self.schema_registry_url):
             raise ValueError("--schema-registry-url would send the login in clear: use https.")
         if self.schema_registry_key_file and not self.schema_registry_cert_file:
             raise ValueError("--schema-registry-key-file needs --schema-registry-cert-file.")
@@ -355,6 +374,11 @@ class WorkerSettings(
         le=1,
         description="Over this share of the last 1,000 posts, the model's blocks become review.",
     )
+    max_revisions: int = Field(
+        default=10_000,
+        ge=0,
+        description="A decision that would revise more posts is held for `memetag revisions`.",
+    )
     start: Literal["earliest", "latest"] = Field(
         default="earliest", description="Where a new consumer group starts in the posts topic."
     )
@@ -385,11 +409,15 @@ class WorkerSettings(
     metrics_port: Port = Field(default=9464, description="Their port; 0 is any free one.")
 
     @property
+    def revises(self) -> bool:
+        return self.use_bank and self.revision_hours > 0
+
+    @property
     def topics_in_use(self) -> list[str]:
         return self.topics if self.use_bank else [self.posts_topic, *self.outputs]
 
 
-def _in_clear(url: str | None) -> bool:
+def in_clear(url: str | None) -> bool:
     """Whether what is sent there leaves this machine without TLS."""
     elsewhere = r"(?i)http://(?!(localhost|127\.0\.0\.1|\[::1\])([:/]|$))"
     return re.match(elsewhere, url or "") is not None

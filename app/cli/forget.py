@@ -13,7 +13,7 @@ from memetag.models.bank.entry import PDQ_KEY, image_of
 from memetag.models.errors import SetupError
 from memetag.models.settings import CacheSettings
 from memetag.stream.bank import commands
-from memetag.stream.inference import cache
+from memetag.stream.cases import cases
 from memetag.stream.kafka.clients import run
 from memetag.stream.kafka.topics import Topic, describe_topics
 from memetag.stream.settings import BankSettings, KafkaSettings, RedisSettings
@@ -41,7 +41,7 @@ def forget(
         "the bank": lambda: run(
             settings, commands.forget(settings, sha256, use_bank=bank.use_bank)
         ),
-        "Redis": lambda: run(settings, cache.forget(redis, sha256)),
+        "Redis": lambda: run(settings, cases.forget(redis, sha256)),
         f"the trainer's store in {folder}": lambda: database.forget(folder, sha256),
     }
     failed = []
@@ -72,6 +72,7 @@ def _traces(settings: KafkaSettings, topics: dict[str, Topic]) -> Iterator[tuple
         settings.feedback_topic: "decisions, and the image if it was sent",
         settings.verdicts_topic: "its words, hashes and scores",
         settings.flagged_topic: "its words, hashes and scores",
+        settings.window: "its words, hashes and scores, which no revision will repeat",
     }
     for name, what in holds.items():
         if topic := topics.get(name):

@@ -21,6 +21,7 @@ _COMMANDS = {
     "schema": ("streaming:schema", "Print a message's JSON Schema."),
     "dead-letters": ("streaming:letters", "See and replay the posts behind errors."),
     "bank": ("bank:bank", "Add, remove and list moderators' decisions."),
+    "revisions": ("revisions:revisions", "See and release decisions that change many posts."),
     "forget": ("forget:forget", "Delete what is kept of an image."),
     "topics": ("topics:topics", "Make the topics."),
     "doctor": ("doctor:doctor", "Check the broker, topics, Redis, bundle and device."),

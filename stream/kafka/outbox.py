@@ -26,6 +26,7 @@ class _Message(NamedTuple):
     key: bytes | None
     value: bytes | None
     headers: Headers = ()
+    partition: int | None = None
 
 
 class Outbox:
@@ -36,19 +37,24 @@ class Outbox:
 
     async def publish(self, judged: Sequence[tuple[Verdict, Record]]) -> None:
         started = time.monotonic()
-        everything, flagged = [], []
-        for verdict, record in judged:
-            message = _Message(verdict.id.encode(), to_json(verdict), record.trace)
-            everything.append(message)
-            if verdict.decision in FLAGGED:
-                flagged.append(message)
-        # The verdicts go last, so whoever sees one can count on finding the rest.
-        await self._must_send(self._topics.flagged_topic, flagged)
-        await self._must_send(self._topics.verdicts_topic, everything)
+        # The verdict that one of these revises went out early because it was flagged.
+        await self._verdicts([(v, record.trace, bool(v.revises)) for v, record in judged])
         metrics.count([verdict for verdict, _ in judged], time.monotonic() - started)
         if log.isEnabledFor(logging.DEBUG):
             for verdict, record in judged:
                 log.debug("Judged a post: %s", verdict.decision, extra=record.for_log())
+
+    async def revise(self, revisions: Sequence[tuple[Verdict, Headers, bool]]) -> None:
+        """Each with its trace, and whether the verdict that it replaces was flagged."""
+        await self._verdicts(revisions)
+        for verdict, *_ in revisions:
+            metrics.REVISIONS.labels(verdict.decision).inc()
+
+    async def window(self, records: Sequence[tuple[bytes, bytes, Headers]]) -> None:
+        topic = self._topics.window
+        if await self._send(topic, [_Message(*record, partition=0) for record in records]):
+            warning = "A post is too large for %s, and cannot be revised: raise max.message.bytes"
+            log.warning(warning, topic, extra={"seldom": True})
 
     async def dead_letter_post(self, verdict: Verdict, record: Record) -> None:
         """If any of it failed. Call it before `publish`, so that a verdict's letter is there."""
@@ -75,6 +81,17 @@ class Outbox:
             key = record.key if len(record.key or b"") <= MAX_ID_CHARS else None
             pointer = history.model_copy(update={"pointer": True})
             await self._must_send(topic, [_Message(key, b"", pointer.headers(record.trace))])
+
+    async def _verdicts(self, verdicts: Sequence[tuple[Verdict, Headers, bool]]) -> None:
+        everything, flagged = [], []
+        for verdict, trace, was_flagged in verdicts:
+            message = _Message(verdict.id.encode(), to_json(verdict), trace)
+            everything.append(message)
+            if was_flagged or verdict.decision in FLAGGED:
+                flagged.append(message)
+        # The verdicts go last, so whoever sees one can count on finding the rest.
+        await self._must_send(self._topics.flagged_topic, flagged)
+        await self._must_send(self._topics.verdicts_topic, everything)
 
     async def _must_send(self, topic: str, messages: Sequence[_Message]) -> None:
         if refused := await self._send(topic, messages):
@@ -113,11 +130,13 @@ class Outbox:
         # When a batch fills, aiokafka wakes every waiting sender to let a few of them in.
         async with self._senders:
             for message in messages:
-                key, value, headers = message
+                key, value, headers, partition = message
                 if key is None and value is None:
                     value = b""  # aiokafka sends no record without either
                 try:
-                    future = await self._producer.send(topic, value, key, headers=list(headers))
+                    future = await self._producer.send(
+                        topic, value, key, partition, headers=list(headers)
+                    )
                 except errors.KafkaError as error:
                     failed.append((message, error))
                 else:

@@ -115,9 +115,10 @@ def plan(settings: TopicSettings, name: str, layout: LayoutSettings) -> Topic:
         }
     if layout.replication and layout.replication >= 3:
         configs["min.insync.replicas"] = 2  # or acks=all may mean one copy
+    in_one_order = name in (settings.bank_topic, settings.window)
     return Topic(
         name=name,
-        partitions=1 if name == settings.bank_topic else layout.partitions or BROKERS_CHOICE,
+        partitions=1 if in_one_order else layout.partitions or BROKERS_CHOICE,
         replication=layout.replication or BROKERS_CHOICE,
         configs={config: str(value) for config, value in configs.items()},
     )

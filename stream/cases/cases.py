@@ -1,0 +1,130 @@
+"""Gives flagged copies of one meme the same `case_id`, on every worker, through Redis.
+
+A case is named after the image that opened it. So without Redis, the same bytes still share a case.
+"""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from hashlib import sha256
+
+from pydantic import BaseModel
+
+from memetag.models.bank.entry import entry_key
+from memetag.models.bank.signature import Signature, compare, hash_keys, word_keys
+from memetag.models.verdict import FLAGGED, Verdict
+from memetag.stream import metrics
+from memetag.stream.cases.findings import Finding, Kept
+from memetag.stream.inference import cache
+from memetag.stream.inference.cache import Cache
+from memetag.stream.settings import RedisSettings
+
+_MEMBER = "memetag:case:1:"  # and the image's sha256, by which `forget` finds it
+_LOOKUP = "memetag:case-lookup:1:"
+_UNDER_A_KEY = 4
+_COMPARED = 16
+
+
+class _Member(BaseModel):
+    case_id: str
+    signature: Signature
+
+
+class Cases:
+    def __init__(self, stored: Cache) -> None:
+        self._cache = stored
+        self._one_at_a_time = asyncio.Lock()  # or copies that come together would each open one
+
+    async def assign(self, judged: Sequence[tuple[Verdict, Kept]]) -> list[Verdict]:
+        """The verdicts, each flagged one with its case. Reposts cost one round trip in all."""
+        flagged = [_flagged(*each) for each in judged]
+        names = [_MEMBER + key for findings in flagged for key in findings]
+        known = await self._cache.read(names, _case_of)
+        verdicts = []
+        for (verdict, kept), findings in zip(judged, flagged, strict=True):
+            if verdict.decision in FLAGGED:
+                opened = False
+                for key, finding in findings.items():
+                    if _MEMBER + key not in known:
+                        known[_MEMBER + key], is_new = await self._join(key, finding)
+                        opened |= is_new
+                cases = {known[_MEMBER + key] for key in findings}
+                if not cases or kept.unexamined:  # no image can stand for this post
+                    cases, opened = {_own(verdict)}, True
+                # A post with two flagged memes is not settled by a look at either.
+                case_id = _id("".join(sorted(cases))) if len(cases) > 1 else cases.pop()
+                verdict = verdict.model_copy(update={"case_id": case_id})
+                metrics.CASES.labels(verdict.decision, "opened" if opened else "joined").inc()
+            verdicts.append(verdict)
+        return verdicts
+
+    async def _join(self, key: str, finding: Finding) -> tuple[str, bool]:
+        """Its case, and whether it has opened that."""
+        signature = Signature.of(finding.found, typed=bool(finding.overlay_text))
+        lookups = _lookups(signature)
+        async with self._one_at_a_time:
+            listed = await self._cache.read(lookups, _keys)
+            shared = Counter(other for keys in listed.values() for other in keys)
+            likeliest = [_MEMBER + other for other, _ in shared.most_common(_COMPARED)]
+            members = await self._cache.read([_MEMBER + key, *likeliest], _member)
+            case_id = _case_among(members.values(), signature)
+            member = _Member(case_id=case_id or _id(key), signature=signature)
+            values = {_MEMBER + key: member.model_dump_json()}
+            if not case_id:
+                for name in lookups:
+                    values[name] = " ".join([key, *listed.get(name, [])][:_UNDER_A_KEY])
+            await self._cache.write({name: value.encode() for name, value in values.items()})
+        return member.case_id, not case_id
+
+
+async def forget(settings: RedisSettings, image: str) -> int:
+    """Delete all that Redis has of an image, and the lookups that name it. Counts its entries."""
+    async with cache.connected(settings) as connection:
+        redis = await connection.client()
+        names = [n.decode() async for n in redis.scan_iter(f"{_MEMBER}{image}*", count=10_000)]
+        for member in (await Cache(connection, settings.cache_ttl).read(names, _member)).values():
+            if lookups := _lookups(member.signature):
+                await redis.delete(*lookups)
+    return await cache.forget(settings, image)
+
+
+def _flagged(verdict: Verdict, kept: Kept) -> dict[str, Finding]:
+    """The parts that need a look, by the key that a decision on each would have."""
+    if verdict.decision not in FLAGGED:
+        return {}
+    parts = zip([*verdict.parts, verdict.caption], kept.findings, strict=False)
+    flagged = [finding for part, finding in parts if part and part.decision in FLAGGED]
+    # A link that failed is this post's alone.
+    return {entry_key(f.sha256 or _own(verdict), f.overlay_text): f for f in flagged}
+
+
+def _case_among(members: Iterable[_Member], posted: Signature) -> str | None:
+    return next((m.case_id for m in members if compare(m.signature, posted) == "copy"), None)
+
+
+def _lookups(signature: Signature) -> list[str]:
+    if not (signature.pdq or signature.embedding):
+        return []  # a caption has no copies
+    return [_LOOKUP + key for key in (*word_keys(signature), *hash_keys(signature))]
+
+
+def _member(value: bytes) -> _Member:
+    return _Member.model_validate_json(value)
+
+
+@lru_cache(maxsize=1024)  # for reposts
+def _case_of(value: bytes) -> str:
+    return _member(value).case_id
+
+
+def _keys(value: bytes) -> list[str]:
+    return value.decode().split()
+
+
+def _own(verdict: Verdict) -> str:
+    return _id(f"{verdict.source}\n{verdict.id}")
+
+
+def _id(name: str) -> str:
+    return sha256(f"case\n{name}".encode()).hexdigest()[:32]

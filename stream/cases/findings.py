@@ -1,0 +1,117 @@
+"""What is kept of a judged post, and the verdict that it would get with today's bank."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta
+from hashlib import sha256
+from typing import Self
+
+from memetag.models.assessment import Assessment
+from memetag.models.bank.entry import Match
+from memetag.models.errors import BadPost
+from memetag.models.post import Envelope
+from memetag.models.verdict import Judge, Judged, Verdict
+from memetag.stream.cases.changes import LoggedReplica
+
+_TICK = timedelta(milliseconds=1)  # the least by which two `judged_at` differ
+
+
+@dataclass(slots=True)
+class Finding:
+    """A part or a caption. It has its own judge, since thresholds belong to their bundle."""
+
+    sha256: str | None
+    overlay_text: str | None
+    found: Assessment
+    problem: tuple[str, str] | None
+    match: Match | None
+    judge: Judge
+
+    @classmethod
+    def of(cls, judged: Judged) -> Self:
+        part, problem = judged.part, judged.problem
+        error = (problem.code, problem.message) if problem else None
+        return cls(part.sha256, judged.overlay, judged.found, error, part.match, judged.judge)
+
+    @property
+    def result(self) -> Assessment | BadPost:
+        return BadPost(*self.problem) if self.problem else self.found
+
+    def judged(self, current: Judge) -> Judged:
+        judge = current
+        if self.judge.model != current.model:
+            judge = self.judge.model_copy(update={"with_text": current.with_text})
+        return judge.part(
+            self.sha256, self.overlay_text, self.result, cached=True, match=self.match
+        )
+
+
+@dataclass(slots=True)
+class Standing:
+    """The verdict that consumers hold."""
+
+    verdict_id: str
+    outcome: str  # the `verdict_id` that a first verdict with these decisions has
+    judged_at: datetime
+    flagged: bool
+
+
+@dataclass(slots=True)
+class Kept:
+    """A line of the window topic. Add optional fields only: two releases may read it at once."""
+
+    envelope: Envelope
+    trace: Sequence[tuple[str, str]]
+    parts: Sequence[Finding]
+    caption: Finding | None
+    unexamined: tuple[str, ...]
+    block_held: bool
+    found_at: datetime  # when the models' findings had their first verdict
+    standing: Standing
+
+    @property
+    def findings(self) -> Sequence[Finding]:
+        return [*self.parts, self.caption] if self.caption else self.parts
+
+    def rematched(self, replica: LoggedReplica) -> "Kept":
+        """`forget` is no decision: what it deleted keeps its match, and loses its words."""
+
+        def is_forgotten(finding: Finding) -> bool:
+            return bool(finding.sha256 and replica.forgot(finding.sha256, self.found_at))
+
+        def rematched(finding: Finding) -> Finding:
+            if is_forgotten(finding):
+                scores = finding.found.model_dump(include={"scores", "unexamined", "is_meme"})
+                return replace(finding, overlay_text=None, found=Assessment(**scores))
+            old = finding.match
+            new = replica.bank.match(finding.sha256, finding.result, finding.overlay_text)
+            if old and replica.forgot(old.entry, old.decided_at):
+                new = new if new and new.decided_at > old.decided_at else old
+            return replace(finding, match=new)
+
+        caption = self.caption and rematched(self.caption)
+        if caption and any(map(is_forgotten, self.parts)):  # its evidence may quote a picture
+            caption = replace(caption, found=caption.found.model_copy(update={"evidence": {}}))
+        return replace(self, parts=[*map(rematched, self.parts)], caption=caption)
+
+    def verdict(self, current: Judge) -> Verdict:
+        """As a first verdict. The block-rate guard rules as it did then."""
+        return current.combine(
+            self.envelope,
+            [part.judged(current) for part in self.parts],
+            self.caption.judged(current) if self.caption else None,
+            unexamined=self.unexamined,
+            holds=lambda model_blocks: model_blocks and self.block_held,
+        )
+
+
+def revision(verdict: Verdict, standing: Standing) -> Verdict:
+    """Its id is new even if the decision is an earlier one again, so no consumer drops it."""
+    identity = f"{verdict.verdict_id}\n{standing.verdict_id}"
+    return verdict.model_copy(
+        update={
+            "verdict_id": sha256(identity.encode()).hexdigest()[:32],
+            "revises": standing.verdict_id,
+            "judged_at": max(verdict.judged_at, standing.judged_at + _TICK),  # clocks may differ
+        }
+    )

@@ -1,0 +1,148 @@
+"""Finds the posts that a change to the bank may bear on. The bank then decides for each.
+
+Each part of a post is a row of fixed size. Rows are searched by brute force, a block at a time, and
+full blocks lie in a temporary file. So adding a row costs next to nothing, and memory is constant.
+"""
+
+import sqlite3
+import struct
+from collections.abc import Iterator
+from functools import lru_cache
+from hashlib import blake2b
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from memetag.models.bank.entry import MAX_DISTANCE, Entry, image_of
+from memetag.models.bank.signature import Signature, min_hashes, mirrored
+from memetag.stream.cases.findings import Kept
+
+_BLOCK_ROWS = 16_384
+_WORD_HASHES = 32
+_SHARED_HASHES = 4  # of those. Copies share most of them, and unrelated captions seldom one.
+
+ROW = np.dtype(
+    [
+        ("offset", "<i8"),  # of its record in the window topic, which the reader fills in
+        ("line", "<u2"),
+        ("again", "?"),  # the post had a verdict before
+        ("found_at", "<u4"),
+        ("position", "<i8"),  # the bank's, when the post was matched
+        ("post", "<u8"),
+        ("image", "<u8"),
+        ("entry", "<u8"),  # the image of the entry that it matched
+        ("pdq", "<u8", 4),
+        ("words", "u1", _WORD_HASHES),
+    ]
+)
+_PLACE = np.dtype([(name, ROW[name]) for name in ("offset", "line", "post")])
+_PACKED = struct.Struct(f"<8xH?Iq8s8s8s32s{_WORD_HASHES}s")
+
+Rows = NDArray[np.void]
+
+
+def rows_of(kept: Kept, line: int, position: int, *, again: bool) -> bytes:
+    envelope, rows = kept.envelope, []
+    post = blake2b(f"{envelope.source}\n{envelope.id}".encode(), digest_size=8).digest()
+    shared = (line, again, int(kept.found_at.timestamp()), position, post)
+    for each in kept.findings:
+        names = _name(each.sha256), _name(each.match and each.match.entry)
+        pdq, words = each.found.pdq, _words(each.found.text)
+        for code in [bytes.fromhex(p.hash) for p in (pdq, *pdq.stored)] if pdq else [b""]:
+            rows.append(_PACKED.pack(*shared, *names, code, words))
+    return b"".join(rows)
+
+
+class Probe(NamedTuple):
+    """A change: it bears on its image, on the posts that it covered, and on its copies."""
+
+    image: int
+    hashes: NDArray[np.uint64]
+    words: NDArray[np.uint8]
+
+    @classmethod
+    def of(cls, key: str, entry: Entry | None) -> Self:
+        blocked = Signature()
+        if entry and entry.decision == "block":
+            blocked = Signature(pdq=entry.pdq, words=entry.words)
+        hashes = bytes.fromhex(blocked.pdq + mirrored(blocked.pdq)) if blocked.pdq else b""
+        return cls(
+            int.from_bytes(_name(key), "little"),
+            np.frombuffer(hashes, "<u8").reshape(-1, 4, 1),
+            np.frombuffer(_words(blocked.words or ""), np.uint8)[:, None],
+        )
+
+
+class Columns:
+    """A block, laid out for many probes."""
+
+    def __init__(self, rows: Rows) -> None:
+        self._images, self._entries, self._hashes, self._words = (
+            np.ascontiguousarray(rows[name].T) for name in ("image", "entry", "pdq", "words")
+        )
+
+    def near(self, probe: Probe) -> NDArray[np.bool_]:
+        found: NDArray[np.bool_] = (self._images == probe.image) | (self._entries == probe.image)
+        for pdq in probe.hashes:
+            found |= np.bitwise_count(self._hashes ^ pdq).sum(0, np.uint16) <= MAX_DISTANCE
+        if probe.words.size:
+            found |= (self._words == probe.words).sum(0, np.uint8) >= _SHARED_HASHES
+        return found
+
+
+class Index:
+    def __init__(self) -> None:
+        self._file = sqlite3.connect("", isolation_level=None)  # unnamed, so it ends with us
+        self._file.execute("CREATE TABLE blocks (last INTEGER PRIMARY KEY, newest INT, rows BLOB)")
+        self._open = bytearray()
+
+    def __len__(self) -> int:
+        ((size,),) = self._file.execute("SELECT total(length(rows)) FROM blocks")
+        return (int(size) + len(self._open)) // ROW.itemsize
+
+    def close(self) -> None:
+        self._file.close()
+
+    def add(self, offset: int, packed: bytes) -> int:
+        """Gives the rows' furthest position in the bank."""
+        rows = np.frombuffer(packed, ROW).copy()
+        rows["offset"] = offset
+        self._open += rows.tobytes()
+        if len(self._open) >= _BLOCK_ROWS * ROW.itemsize:
+            full, self._open = self._open, bytearray()
+            newest = int(np.frombuffer(full, ROW)["found_at"].max())
+            self._file.execute("INSERT INTO blocks VALUES (?, ?, ?)", (offset, newest, full))
+        return int(rows["position"].max())
+
+    def expire(self, before: float) -> None:
+        self._file.execute("DELETE FROM blocks WHERE newest < ?", (before,))
+
+    def blocks(self, from_offset: int = 0) -> Iterator[Rows]:
+        query = "SELECT rows FROM blocks WHERE last >= ?"
+        for (block,) in self._file.execute(query, (from_offset,)):
+            yield np.frombuffer(block, ROW)
+        yield np.frombuffer(bytes(self._open), ROW)
+
+
+def places_of(rows: Rows, posts: NDArray[np.uint64]) -> Rows:
+    """Where the lines of these posts are. `posts` is sorted."""
+    nearest = posts.take(posts.searchsorted(rows["post"]), mode="clip")
+    return rows[["offset", "line", "post"]][nearest == rows["post"]].astype(_PLACE)
+
+
+def by_post(places: Rows, most: int) -> list[Rows]:
+    """In groups of at most so many posts, which lie close together in the topic."""
+    _, firsts, posts = np.unique(places["post"], return_index=True, return_inverse=True)
+    groups = firsts[posts] // most
+    order = groups.argsort(kind="stable")
+    return np.split(places[order], np.flatnonzero(np.diff(groups[order])) + 1)
+
+
+def _name(key: str | None) -> bytes:
+    return blake2b(image_of(key).encode(), digest_size=8).digest() if key else b""
+
+
+@lru_cache(maxsize=1024)  # for reposts
+def _words(text: str) -> bytes:
+    return (min_hashes(text)[:_WORD_HASHES] >> 8).astype(np.uint8).tobytes()
