@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -15,9 +16,10 @@ from memetag.models.captions import Caption
 from memetag.models.copies import Copies
 from memetag.models.errors import BadPost, SetupError, first_problem
 from memetag.models.images.files import path_id, read_image
+from memetag.models.opinion.local import LocalOpinions, in_order
 from memetag.models.pipeline import Pipeline
 from memetag.models.post import MAX_PARTS, PARTS_LEFT_OUT, Content, Envelope, check_size
-from memetag.models.settings import ModelSettings
+from memetag.models.settings import ModelSettings, OpinionSettings
 from memetag.models.verdict import Judged, Verdict
 
 _PARTS_FOR_EACH_THREAD = 12  # in hand, so that a slow one leaves no thread idle
@@ -46,7 +48,7 @@ class Post:
 class _Begun(NamedTuple):
     """A call that waits for a post's verdict, and what is in hand until then."""
 
-    verdict: Callable[[], Verdict]
+    verdict: Callable[[], Verdict | Future[Verdict]]
     parts: int = 1
     size: int = 0
 
@@ -54,8 +56,10 @@ class _Begun(NamedTuple):
 class Moderator:
     """Judges images in this process, with no server. Load it once; threads may share it."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
+    def __init__(self, pipeline: Pipeline, settings: OpinionSettings | None = None) -> None:
         self._pipeline = pipeline
+        asks = settings and settings.second_opinion_url
+        self._opinions = LocalOpinions(settings) if settings and asks else None
 
     @classmethod
     def load(cls, model: str | os.PathLike[str] | None = None, **settings: Any) -> Self:
@@ -66,7 +70,7 @@ class Moderator:
             chosen = ModelSettings(**settings)
         except ValidationError as error:
             raise SetupError(first_problem(error)) from None
-        return cls(Pipeline.load(chosen))
+        return cls(Pipeline.load(chosen), chosen)
 
     def moderate(self, images: Iterable[Image | Post]) -> list[Verdict]:
         """A verdict for each path, image's bytes or Post, in order.
@@ -80,9 +84,9 @@ class Moderator:
         """Like `moderate`, a few posts at a time, so that memory does not grow with the input."""
         if isinstance(images, (*_IMAGE, Post)):
             raise TypeError("Give a list of images, even for one: moderate([image]).")
-        return self._verdicts(images)
+        return in_order(self._verdicts(images))
 
-    def _verdicts(self, images: Iterable[Image | Post]) -> Iterator[Verdict]:
+    def _verdicts(self, images: Iterable[Image | Post]) -> Iterator[Verdict | Future[Verdict]]:
         copies: Copies[Future[Assessment | BadPost]] = Copies(_REMEMBERED)
         in_hand: deque[_Begun] = deque()
         most = _PARTS_FOR_EACH_THREAD * self._pipeline.runtime.threads
@@ -119,12 +123,16 @@ class Moderator:
         caption = Caption.of(post.caption)
         own = start(caption) if caption else None
         unexamined = [PARTS_LEFT_OUT] if len(images) > MAX_PARTS else []
+        combine = partial(judge.combine, envelope, unexamined=unexamined)
+        kept = [c.image if self._opinions and isinstance(c, Content) else None for c in contents]
 
-        def verdict() -> Verdict:
+        def verdict() -> Verdict | Future[Verdict]:
             parts, typed = [part() for part in begun], None
             if caption and own:
                 typed = pipeline.judge_caption(caption, own[0].result(), parts, cached=own[1])
-            return judge.combine(envelope, parts, typed, unexamined=unexamined)
+            if self._opinions:
+                return self._opinions.verdict(parts, typed, kept, combine)
+            return combine(parts, typed)
 
         size = sum(len(content.image) for content in contents if isinstance(content, Content))
         return _Begun(verdict, max(1, len(contents)), size)

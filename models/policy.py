@@ -26,6 +26,8 @@ CAUSES = (
     "subtitles",
 )
 
+SECOND_OPINION = "second_opinion"  # the score that an endpoint adds to a bundle's
+
 _Route = Literal["allow", "review", "block"]
 _UNEXAMINED = "unexamined"
 _EVEN_ODDS = 0.5  # for a score with no threshold, which must not pass unseen
@@ -40,22 +42,34 @@ class Policy:
     block: Mapping[str, float]
     unexamined: Mapping[str, _Route] = field(default_factory=dict)  # by cause; review unless set
     scaled: bool = True
+    clear: float | None = None  # a second opinion this low takes a post out of review
 
     @classmethod
     def of(
-        cls, settings: PolicySettings, thresholds: Mapping[str, float], *, scaled: bool = True
+        cls,
+        settings: PolicySettings,
+        thresholds: Mapping[str, float],
+        *,
+        scaled: bool = True,
+        second_opinion: bool = False,
     ) -> Self:
         """Each threshold is the policy file's, or else the flag's, or else the bundle's."""
-        tables, routes = _read(settings.policy, thresholds) if settings.policy else ({}, {})
+        known = {**thresholds, SECOND_OPINION: _EVEN_ODDS}
+        tables, routes = _read(settings.policy, known) if settings.policy else ({}, {})
         review, block = {}, {}
-        for score, threshold in thresholds.items():
+        for score, threshold in (known if second_opinion else thresholds).items():
             table = tables.get(score, _Table())
             reviews = (table.review, settings.review_threshold, threshold)
             review[score] = next(limit for limit in reviews if limit is not None)
-            limit = settings.block_threshold if table.block is None else table.block
+            # A poster can talk to the large model, so it blocks only if its own table says so.
+            usual = None if score == SECOND_OPINION else settings.block_threshold
+            limit = usual if table.block is None else table.block
             if limit is not None:
                 block[score] = limit
-        return cls(review=review, block=block, unexamined=routes, scaled=scaled)
+        clear = tables.get(SECOND_OPINION, _Table()).clear if second_opinion else None
+        if clear is not None and clear >= review[SECOND_OPINION]:
+            raise SetupError(f"{settings.policy}: `clear` must be below the review threshold.")
+        return cls(review=review, block=block, unexamined=routes, scaled=scaled, clear=clear)
 
     def decide(self, assessment: Assessment) -> tuple[Decision, list[str]]:
         """The decision and its reasons."""
@@ -108,6 +122,7 @@ class _Table(BaseModel):
 
     review: Probability | None = None
     block: Probability | None = None
+    clear: Probability | None = None
 
     @model_validator(mode="after")
     def _in_order(self) -> Self:
@@ -124,6 +139,8 @@ def _read(file: Path, scores: Mapping[str, float]) -> tuple[dict[str, _Table], d
             known = ", ".join(f"[{name}]" for name in scores)
             raise ValueError(f"{unknown[0]!r} is not a score's table. The bundle has {known}")
         tables = TypeAdapter(dict[str, _Table]).validate_python(document)
+        if any(t.clear is not None for name, t in tables.items() if name != SECOND_OPINION):
+            raise ValueError(f"only [{SECOND_OPINION}] takes `clear`")
     except OSError as error:
         raise SetupError(f"Cannot read the policy {file}: {error.strerror}.") from error
     except UnicodeDecodeError:

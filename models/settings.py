@@ -1,10 +1,11 @@
 """Settings of the models. Each field is a CLI flag and a MEMETAG_* variable."""
 
+import re
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from platformdirs import user_cache_path
-from pydantic import Field
+from pydantic import Field, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from memetag.models.assessment import Probability
@@ -53,7 +54,49 @@ class RegistrySettings(Settings):
     )
 
 
-class ModelSettings(PolicySettings, RegistrySettings, RuntimeSettings):
+class OpinionSettings(Settings):
+    second_opinion_url: str | None = Field(
+        default=None,
+        description="An OpenAI-compatible endpoint, such as http://localhost:8000/v1, which is "
+        "sent the doubtful memes. By default, none: no picture leaves.",
+    )
+    second_opinion_model: str | None = Field(
+        default=None, description="The name of its vision-language model."
+    )
+    second_opinion_key: SecretStr | None = Field(
+        default=None, description="Its API key. Prefer the variable: flags show in `ps`."
+    )
+    second_opinion_policy: Path | None = Field(
+        default=None, description="A text file of your rules, in plain words. By default, ours."
+    )
+    second_opinion_share: Probability = Field(
+        default=0.1, description="The share of memes to send: the unflagged of highest risk."
+    )
+    second_opinion_per_minute: int = Field(
+        default=120, ge=1, description="The most requests that one process sends in a minute."
+    )
+    second_opinion_connections: int = Field(
+        default=16, ge=1, le=512, description="The most that it has open at once."
+    )
+    second_opinion_timeout: float = Field(
+        default=15, gt=0, le=120, description="Seconds after which the first verdict stands."
+    )
+
+    @field_validator("second_opinion_url")
+    @classmethod
+    def _base_url(cls, url: str | None) -> str | None:
+        if url and not re.fullmatch(r"(?i)https?://[^\s/@?#]+(/[^\s?#]*)?", url):
+            raise ValueError("give http(s)://HOST[:PORT]/v1, with no password and no query")
+        return url.rstrip("/").removesuffix("/chat/completions") if url else None
+
+    @model_validator(mode="after")
+    def _with_model(self) -> Self:
+        if self.second_opinion_url and not self.second_opinion_model:
+            raise ValueError("--second-opinion-url needs --second-opinion-model.")
+        return self
+
+
+class ModelSettings(OpinionSettings, PolicySettings, RegistrySettings, RuntimeSettings):
     model: Path | None = Field(
         default=None,
         description="A bundle's folder, or its name in the registry. "

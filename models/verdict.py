@@ -49,6 +49,27 @@ class Evidence(BaseModel):
     text: str | None = Field(description="The sentence that scored highest.")
 
 
+Category = Literal["none", "hate", "violence", "harassment", "other"]
+OpinionStatus = Literal[
+    "answered",
+    "timeout",
+    "unavailable",
+    "rate_limited",
+    "refused",
+    "invalid",
+    "over_cap",
+    "busy",
+    "interrupted",
+    "no_picture",
+]
+
+
+class SecondOpinion(BaseModel):
+    status: OpinionStatus = Field(description="Unless it is answered, the first verdict stands.")
+    category: Category | None
+    model: str
+
+
 class Error(BaseModel):
     code: str
     message: str
@@ -74,6 +95,8 @@ class Part(BaseModel):
     pdq: str | None
     pdq_quality: int | None
     picture_embedding: str | None = None
+    second_opinion: SecondOpinion | None = None
+    explanation: str | None = None
 
 
 class Verdict(BaseModel):
@@ -103,6 +126,8 @@ class Verdict(BaseModel):
     evidence: list[Evidence] = Field(
         default_factory=list, description="Why each score flags, worst first."
     )
+    second_opinion: SecondOpinion | None = Field(default=None, description="If one was sought.")
+    explanation: str | None = Field(default=None, description="Its reason, in one sentence.")
     labels: dict[str, str]
     tags: list[str]
     text: str | None = Field(description="The words in the picture, or else the caption.")
@@ -159,12 +184,18 @@ class Judge(BaseModel):
     model: str
     policy: Policy
     with_text: bool = True
+    ordinary: list[dict[str, float]] = Field(default=[], exclude=True)  # the manifest's
 
     @classmethod
     def of(cls, bundle: Bundle, settings: ModelSettings) -> Self:
         manifest = bundle.manifest
-        policy = Policy.of(settings, manifest.thresholds, scaled=manifest.risk == "scaled")
-        return cls(model=bundle.name, policy=policy, with_text=settings.verdict_text)
+        scaled, asks = manifest.risk == "scaled", bool(settings.second_opinion_url)
+        return cls(
+            model=bundle.name,
+            policy=Policy.of(settings, manifest.thresholds, scaled=scaled, second_opinion=asks),
+            with_text=settings.verdict_text,
+            ordinary=manifest.ordinary,
+        )
 
     def verdict(
         self,
@@ -300,6 +331,8 @@ class Judge(BaseModel):
             gate=found.gate,
             scores=part.scores,
             evidence=evidence[:_MOST_EVIDENCE],
+            second_opinion=part.second_opinion or _unanswered(entries),
+            explanation=part.explanation,
             labels=found.labels,
             tags=list(found.tags) if self.with_text else [],  # tags often repeat the words
             text=part.text,
@@ -358,6 +391,14 @@ def _rank(judged: Judged) -> tuple[int, float, bool]:
     """Of equals, a moderator's decision is worse than the model's, and then the first is."""
     part = judged.part
     return _SEVERITY[part.decision], part.risk or 0, part.match is not None
+
+
+def _unanswered(parts: Sequence[Part]) -> SecondOpinion | None:
+    """So that a verdict says so, whichever of its parts went without the opinion it wanted."""
+    for part in parts:
+        if part.second_opinion and part.second_opinion.status != "answered":
+            return part.second_opinion
+    return None
 
 
 def _held(part: Part) -> Part:

@@ -10,8 +10,8 @@ from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
 
 from memetag.models.assessment import Assessment
 from memetag.models.job import Outcome
-from memetag.models.policy import Decision, Policy
-from memetag.models.verdict import FLAGGED, Verdict
+from memetag.models.policy import SECOND_OPINION, Decision, Policy
+from memetag.models.verdict import FLAGGED, OpinionStatus, Verdict
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -32,7 +32,12 @@ SCORE = Histogram("memetag_score", "Scores, by bundle.", ["score", "model"], buc
 SHADOW_SCORE = Histogram(
     "memetag_shadow_score", "The shadow bundle's scores.", ["score", "model"], buckets=_TWENTIETHS
 )
+OPINION_REQUESTS = Histogram(
+    "memetag_second_opinion_seconds", "Requests for a second opinion.", buckets=_SECONDS[5:]
+)
 
+OPINIONS = Counter("memetag_second_opinions", "Parts that sought one, by status.", ["status"])
+OPINION_FLAGS = Counter("memetag_second_opinion_flags", "Verdicts that a second opinion flags.")
 VERDICTS = Counter("memetag_verdicts", "Verdicts that the broker acknowledged.", ["decision"])
 GATE = Counter("memetag_gate", "Images with text, by the gate's answer.", ["result"])
 CACHE = Counter("memetag_cache_lookups", "Images and captions, by what was known.", ["result"])
@@ -57,6 +62,7 @@ SHADOW = Counter(
 )
 BUNDLE_CHANGES = Counter("memetag_bundle_changes", "Bundles that the registry named.", ["result"])
 
+OPINIONS_WAITING = Gauge("memetag_second_opinions_waiting", "Posts that wait for one.")
 LAG = Gauge("memetag_consumer_lag", "Records not yet judged.", ["topic", "partition"])
 OLDEST = Gauge(
     "memetag_oldest_unjudged_seconds", "Age of the oldest post in this worker's hands.", ["topic"]
@@ -82,6 +88,7 @@ GPU_MEMORY_TOTAL = Gauge("memetag_gpu_memory_total_bytes", "The card's memory. 0
 # A series that first appears at 1 shows no increase, so an alert would miss its first event.
 for _metric, _values in (
     (VERDICTS, get_args(Decision)),
+    (OPINIONS, get_args(OpinionStatus)),
     (GATE, ("meme", "not_meme")),
     (CACHE, ("scores", "features", "in_flight", "miss")),
     (CACHE_ERRORS, ("unavailable", "garbage")),
@@ -120,6 +127,11 @@ def count(verdicts: Sequence[Verdict], publishing_seconds: float) -> None:
     for verdict in verdicts:
         if (latency := age(verdict.posted_at, verdict.judged_at)) is not None:
             LATENCY.observe(latency)
+        if SECOND_OPINION in verdict.reasons:
+            OPINION_FLAGS.inc()
+        for each in (*verdict.parts, verdict.caption):
+            if each and each.second_opinion:
+                OPINIONS.labels(each.second_opinion.status).inc()
         if verdict.match:
             BANK_MATCHES.labels(verdict.match.decision).inc()
     for part, model in parts:

@@ -50,7 +50,14 @@ class Examined:
 
 
 class Parts:
-    def __init__(self, links: Links, assessor: Assessor, replica: Replica) -> None:
+    def __init__(
+        self,
+        links: Links,
+        assessor: Assessor,
+        replica: Replica,
+        keep_download: Callable[[Record, Content], None] | None = None,
+    ) -> None:
+        self._keep_download = keep_download
         self._links, self._assessor, self._replica = links, assessor, replica
         self._inference = inference = assessor.inference
         self.slots = inference.capacity + max(inference.capacity, _MORE_SLOTS)
@@ -102,7 +109,10 @@ class Parts:
                 log.debug("Handing on a download that a drain interrupted", extra=record.for_log())
                 for_now = self._failed("url_unavailable", "The download is being retried.")
                 return Examined(for_now, link=before, waiting="interrupted")
-            return await self._assess(content, record, slot, cut_short)
+            examined = await self._assess(content, record, slot, cut_short)
+            if self._keep_download:
+                self._keep_download(record, content)
+            return examined
 
     def interrupt_downloads(self) -> None:
         for download in self._downloads:

@@ -9,6 +9,7 @@ from typing import Self
 
 from rich.console import Console
 
+from memetag.models.policy import SECOND_OPINION
 from memetag.models.verdict import Verdict
 
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -72,10 +73,14 @@ def _row(verdict: Verdict) -> str:
     """A post that a score flags shows the worst score's sentence in place of its text."""
     worst = verdict.evidence[0] if verdict.evidence else None
     text = (worst.text if worst else verdict.text) or ""
+    if worst and worst.score == SECOND_OPINION:
+        text = verdict.explanation or ""
     if len(text) > _EXCERPT:
         text = text[: _EXCERPT - 3] + "..."
     if worst:
         text = f"({worst.score}{_place(verdict, worst.part)}) {text}"
+    if verdict.second_opinion and verdict.second_opinion.status != "answered":
+        text = f"(no second opinion: {verdict.second_opinion.status}) {text}"
     if verdict.error:
         text = f"({verdict.error.message})"
     elif failure := verdict.failure:
@@ -123,6 +128,8 @@ def _cells(verdict: Verdict, columns: Sequence[str]) -> dict[str, object]:
         "model": verdict.model,
         "cached": verdict.cached,
         "parts": " ".join(part.decision for part in verdict.parts),
+        "opinion": verdict.second_opinion and verdict.second_opinion.status,
+        "explanation": verdict.explanation,
         "other_scores": " ".join(f"{name}={score}" for name, score in scores.items()),
     }
 

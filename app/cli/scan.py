@@ -37,7 +37,7 @@ def scan(
     from memetag.moderator import Moderator, Post
 
     torch.set_num_threads(1)  # each core has a post of its own
-    moderator = Moderator(Pipeline.load(settings))
+    moderator = Moderator(Pipeline.load(settings), settings)
     gc.freeze()
     gc.enable()
     named = posts_of(paths, caption, together)

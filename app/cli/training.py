@@ -12,6 +12,7 @@ from memetag.trainer.settings import TrainSettings
 
 if TYPE_CHECKING:
     from memetag.trainer.evaluate.metrics import Impact
+    from memetag.trainer.evaluate.opinions import Share
     from memetag.trainer.evaluate.promotion import Comparison
 
 Data = Annotated[
@@ -95,7 +96,7 @@ def evaluate(
     """Measure a bundle on labelled data."""
     from memetag.models.pipeline import Pipeline
     from memetag.trainer.data.datasets import read_split
-    from memetag.trainer.evaluate import evaluation, promotion, report
+    from memetag.trainer.evaluate import evaluation, opinions, promotion, report
 
     examples = read_split(data, split, images or [])
     pipelines = [Pipeline.load(settings)]
@@ -116,8 +117,12 @@ def evaluate(
         _print_policy(results[0].policy)
     elif prevalence or settings.policy:
         stderr.print("The policy is not measured: that needs harmful and harmless rows.")
+    shares = []
+    if settings.second_opinion_url or "second_opinion_share" in settings.model_fields_set:
+        shares = opinions.by_share(judged[0], settings, prevalence, progress)
+        _print_shares(shares)
     if out:
-        report.write(out, results, comparisons, judged[0], pipelines[0])
+        report.write(out, results, comparisons, judged[0], pipelines[0], shares)
         print(printable(f"The report is {out / 'report.html'}"))
 
 
@@ -131,6 +136,16 @@ def print_comparisons(comparisons: list["Comparison"]) -> None:
             print(f"\n{c.rows.capitalize()} with another decision: {len(c.differences)}")
             print_table([["ROW", "LABEL", "CURRENT", "CANDIDATE"], *shown])
         print()
+
+
+def _print_shares(shares: list["Share"]) -> None:
+    if not shares:
+        stderr.print("Second opinions are not measured: that needs harmful and harmless images.")
+        return
+    header = ("SECOND OPINION", "REQUESTS", "PER 10,000", "REACHED", *_TITLES[-2:], "UNANSWERED")
+    print_table([header, *(share.cells() for share in shares)])
+    print("REACHED is the share of harm that is flagged or sent: the most that recall can be.")
+    print()
 
 
 def _print_policy(policy: "Impact") -> None:

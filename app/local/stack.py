@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from pydantic import SecretStr
 
 from memetag.local.process import Process
 from memetag.local.servers import Kafka, Redis
@@ -46,7 +47,7 @@ class Stack:
         }
         variables = {
             **{k: v for k, v in os.environ.items() if not k.upper().startswith(ENV_PREFIX)},
-            **{ENV_PREFIX + k.upper(): str(v) for k, v in given.items() if v is not None},
+            **{ENV_PREFIX + k.upper(): _text(v) for k, v in given.items() if v is not None},
             **environment,
         }
         command = [sys.executable, "-P", "-m", "memetag", "worker"]
@@ -77,6 +78,10 @@ def running(
         settings = KafkaSettings.model_construct(brokers=broker.address, **dict(topics or {}))
         clients.run(settings, create_topics(settings, settings.topics))
         yield Stack(folder=folder, kafka=broker, redis=redis, settings=settings)
+
+
+def _text(setting: object) -> str:
+    return setting.get_secret_value() if isinstance(setting, SecretStr) else str(setting)
 
 
 def _claimed(folder: Path) -> AbstractContextManager[object]:

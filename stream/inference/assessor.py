@@ -29,7 +29,7 @@ class Assessed:
 
 class Assessor:
     def __init__(self, cache: Cache, inference: Inference, shadow: Shadow | None = None) -> None:
-        self._cache = cache
+        self.cache = cache
         self.inference = inference
         self._shadow = shadow
         self._copies: Copies[Task[Assessed]] = Copies()
@@ -37,11 +37,11 @@ class Assessor:
     async def stored(self, keys: Sequence[str]) -> dict[str, Assessed]:
         """Those of the contents that the current bundle has scored, in one round trip."""
         bundle = self.inference.current
-        found = await self._cache.scores(keys, bundle)
+        found = await self.cache.scores(keys, bundle)
         return {key: Assessed(bundle, scores, cached=True) for key, scores in found.items()}
 
     async def recall(self, key: str) -> Assessment | Features | None:
-        return await self._cache.get(key, self.inference.current)
+        return await self.cache.get(key, self.inference.current)
 
     async def assess(
         self, content: Content | Caption, when_heavy: Callable[[], Awaitable[None]] | None = None
@@ -73,7 +73,7 @@ class Assessor:
 
     async def _find(self, content: Content | Caption, heavy: Heavy | None) -> Assessed:
         bundle = self.inference.current
-        known = await self._cache.get(content.key, bundle)
+        known = await self.cache.get(content.key, bundle)
         if isinstance(known, Assessment):
             metrics.CACHE.labels("scores").inc()
             return Assessed(bundle, known, cached=True)
@@ -84,7 +84,7 @@ class Assessor:
         if isinstance(outcome, BadPost):
             return Assessed(bundle, outcome)
         # Before the verdict, so that whoever has seen it can count on a repost being cached.
-        await self._cache.put(content.key, outcome, bundle)
+        await self.cache.put(content.key, outcome, bundle)
         if self._shadow:
             self._shadow.offer(content, outcome, bundle)
         return Assessed(bundle, outcome.assessment, cached=not outcome.encoded)

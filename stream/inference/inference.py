@@ -119,6 +119,14 @@ class Inference:
             log.debug("The shadow failed: %s", failure)
             return None
 
+    async def picture_to_send(self, image: bytes) -> bytes | None:
+        """For a second opinion. None if the process fails meanwhile."""
+        await self.steady.wait()
+        try:
+            return await self._process.picture_to_send(image)
+        except ModelFailure:
+            return None
+
     def forgive(self, content: Content | Caption) -> None:
         self._blamed.pop(content.key, None)
 

@@ -23,6 +23,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, NoReturn, ParamSpec, Self
 
 from memetag.models.errors import BadPost, SetupError
 from memetag.models.job import Job, Outcome
+from memetag.models.opinion.adviser import picture_to_send
 from memetag.models.verdict import Judge
 from memetag.stream import logs
 from memetag.stream.settings import WorkerSettings
@@ -113,6 +114,10 @@ class ModelProcess:
         results: list[Outcome | BadPost] = await self._answer_to(number)
         return results
 
+    async def picture_to_send(self, image: bytes) -> bytes | None:
+        jpeg: bytes | None = await self._answer_to(self._call(_Server.shrink, image))
+        return jpeg
+
     async def card_memory(self) -> tuple[int, int]:
         """The bytes in use on the GPU, and in all. Both are 0 on a CPU."""
         used, total = await self._answer_to(self._call(_Server.measure_card))
@@ -193,6 +198,7 @@ class _Server:
         self._sending = threading.Lock()
         self._pipelines: dict[str, Pipeline] = {}
         self._chores = ThreadPoolExecutor(1, "memetag-chores")
+        self._shrinking = ThreadPoolExecutor(1, "memetag-pictures")
         self._light: ThreadPoolExecutor
         self._heavy: ThreadPoolExecutor
         # Each shadow has threads of its own, so a hung one holds up no post and no later shadow.
@@ -216,6 +222,9 @@ class _Server:
         # A thread of its own, so that one that hangs keeps no later bundle waiting.
         work = partial(self._load, settings, canary)
         threading.Thread(target=self._answer, args=(number, work)).start()
+
+    def shrink(self, number: int, image: bytes) -> None:
+        self._shrinking.submit(self._answer, number, partial(picture_to_send, image))
 
     def measure_card(self, number: int) -> None:
         self._chores.submit(self._answer, number, self._card_memory)

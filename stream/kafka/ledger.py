@@ -24,6 +24,7 @@ class Ticket:
     size: int
     posted_at: datetime | None
     finished: bool = False
+    counted: bool = True  # against the limits on open records and bytes
 
 
 class Ledger:
@@ -65,10 +66,16 @@ class Ledger:
         if self._next.get(partition) != position:
             self.finish(self.open(partition, position - 1))
 
+    def set_aside(self, ticket: Ticket) -> None:
+        """Its record is out of memory, so others may be fetched. It still holds up the commit."""
+        if ticket.counted:
+            ticket.counted = False
+            self.open_bytes -= ticket.size
+            self.open_records[ticket.partition] -= 1
+
     def finish(self, ticket: Ticket) -> None:
         ticket.finished = True
-        self.open_bytes -= ticket.size
-        self.open_records[ticket.partition] -= 1
+        self.set_aside(ticket)
         tickets = self._tickets[ticket.partition]
         while tickets and tickets[0].finished:
             self.uncommitted[ticket.partition] = tickets.popleft().offset + 1

@@ -28,6 +28,7 @@ from memetag.trainer.data.examples import (
     yes_or_no,
 )
 from memetag.trainer.data.feedback import is_feedback, with_feedback
+from memetag.trainer.data.opinions import is_verdicts, with_answers
 from memetag.trainer.data.tables import Row, is_label, is_labelled_workbook, is_table, read_table
 
 log = logging.getLogger(__name__)
@@ -50,8 +51,12 @@ def read_datasets(paths: Sequence[Path], images: Sequence[Path] = ()) -> list[Ex
     """
     examples = []
     feedback: list[Path] = []
+    answers: list[Path] = []
     for path in paths:
         tables = _tables(path)
+        if tables == [path] and is_verdicts(path):  # in a folder, they may be there by chance
+            answers.append(path)
+            continue
         decisions = list(filter(is_feedback, tables))
         feedback += decisions
         if tables and tables == decisions:
@@ -75,7 +80,8 @@ def read_datasets(paths: Sequence[Path], images: Sequence[Path] = ()) -> list[Ex
             repr((replace(e, where=""), e.text, e.more_images, e.caption)): e for e in examples
         }.values()
     )
-    return with_feedback(examples, feedback, images) if feedback else examples
+    examples = with_feedback(examples, feedback, images) if feedback else examples
+    return with_answers(examples, answers, images) if answers else examples
 
 
 def read_split(paths: Sequence[Path], split: str, images: Sequence[Path]) -> list[Example]:

@@ -98,7 +98,7 @@ def with_feedback(
         examples.append(example)
 
     beside = [folder for file in files if (folder := file.with_name("images")).is_dir()]
-    on_disk |= _find(images - on_disk.keys() - inline.keys(), [*folders, *beside])
+    on_disk |= find_by_sha256(images - on_disk.keys() - inline.keys(), [*folders, *beside])
     gone = []
     for key, example in latest.items():
         if key in known:
@@ -177,7 +177,7 @@ def _example(record: Feedback, file: Path, where: str) -> Example:
     )
 
 
-def _find(wanted: Collection[str], folders: Sequence[Path]) -> dict[str, Path]:
+def find_by_sha256(wanted: Collection[str], folders: Sequence[Path]) -> dict[str, Path]:
     """Files that are named by their hash are read first, which may spare reading the rest."""
     found: dict[str, Path] = {}
     for file in sorted(find_images(folders), key=lambda file: file.stem.lower() not in wanted):

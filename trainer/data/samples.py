@@ -1,6 +1,5 @@
 """Examples with their images read and encoded by the code that serves them, and stored."""
 
-import io
 import logging
 import threading
 from collections.abc import Callable, Sequence
@@ -8,8 +7,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Self, TypeVar
-
-from PIL import Image
 
 from memetag.models.assessment import Assessment
 from memetag.models.budget import Budget
@@ -19,8 +16,8 @@ from memetag.models.encoders.encoder import Encoder, TextEncoder
 from memetag.models.errors import BadPost
 from memetag.models.extraction import Extraction
 from memetag.models.features import Features, Frame
-from memetag.models.images.decoding import pictures
 from memetag.models.images.files import read_image
+from memetag.models.images.shrinking import small_jpeg
 from memetag.models.job import Job
 from memetag.models.ocr.reader import Ocr
 from memetag.models.pipeline import Pipeline
@@ -74,11 +71,7 @@ def content_of(example: Example) -> Content:
 
 def shrunk(content: Content, side: int) -> bytes:
     """The first picture as a JPEG that fits a square of this side."""
-    image = Image.fromarray(next(pictures(content.image)))
-    image.thumbnail((side, side))
-    buffer = io.BytesIO()
-    image.save(buffer, "JPEG", quality=80)
-    return buffer.getvalue()
+    return small_jpeg(content.image, side)
 
 
 @dataclass(frozen=True, kw_only=True)

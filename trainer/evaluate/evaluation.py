@@ -10,7 +10,7 @@ from memetag.models.assessment import Assessment
 from memetag.models.captions import Caption
 from memetag.models.errors import DataError
 from memetag.models.pipeline import Pipeline
-from memetag.models.policy import Decision
+from memetag.models.policy import SECOND_OPINION, Decision
 from memetag.models.post import Envelope
 from memetag.models.verdict import FLAGGED, Judge
 from memetag.trainer.data.examples import Example
@@ -130,7 +130,7 @@ def evaluate(judged: Sequence[Judged], split: str, prevalence: float | None = No
             for row in rows
             if (gate := row.assessment.gate)
         ),
-        scores={name: _by_score(name, rows) for name in judge.policy.review},
+        scores={n: _by_score(n, rows) for n in judge.policy.review if n != SECOND_OPINION},
         non_memes=_by_risk(others),
         groups=_by_risk(grouped, "group"),
         policy=impact(decisions, judge.policy, prevalence),

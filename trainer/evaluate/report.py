@@ -19,6 +19,7 @@ from memetag.models.pipeline import Pipeline
 from memetag.trainer.data.samples import content_of, shrunk
 from memetag.trainer.evaluate.card import TEMPLATES
 from memetag.trainer.evaluate.evaluation import Evaluation, Judged, tables
+from memetag.trainer.evaluate.opinions import Share
 from memetag.trainer.evaluate.promotion import Comparison
 
 _MOST_POINTS = 1500
@@ -30,10 +31,14 @@ def write(
     comparisons: Sequence[Comparison],
     rows: Sequence[Judged],
     pipeline: Pipeline,
+    shares: Sequence[Share] = (),
 ) -> None:
     """The first evaluation is of `pipeline` on `rows`. A second is what it was compared with."""
     result = dict(
-        evaluations[0], against=next(iter(evaluations[1:]), None), comparisons=comparisons
+        evaluations[0],
+        against=next(iter(evaluations[1:]), None),
+        comparisons=comparisons,
+        second_opinion=shares,
     )
     labelled = [row for row in rows if row.example.harmful is not None]
     page = TEMPLATES.get_template("report.html").render(

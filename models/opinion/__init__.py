@@ -1,0 +1,1 @@
+"""A second opinion from a large model behind an endpoint. Start at `Adviser`."""
