@@ -17,8 +17,8 @@ Likeness = Literal["copy", "near", "different"]
 PIECES = 16  # the keys of a hash, and of a caption
 # Mirroring a picture changes the sign of its odd frequencies across, which are these bits.
 _MIRROR = int("55" * 32, 16)
-_SAME_PICTURE = 0.68  # the embeddings' cosine, where the words are the same too
-_SAME_PICTURE_ALONE = 0.87  # where they are too few to say much
+_SAME_PICTURE = 0.66  # the embeddings' cosine, where the words are the same too
+_SAME_PICTURE_ALONE = 0.88  # where they are too few to say much
 _DISTINCTIVE = 20  # bytes of distinct words: "happy birthday" is on many pictures
 
 _SHINGLE = 7  # letters
@@ -46,9 +46,8 @@ def compare(judged: Signature, posted: Signature) -> Likeness:
         return "different"
     apart = distance(judged, posted)
     same_hash = apart is not None and apart <= MAX_DISTANCE
-    if words == "illegible":
-        return "near" if same_hash else "different"
-    distinctive = len("".join({*chain(*caption(judged.words or ""))}).encode()) >= _DISTINCTIVE
+    own = {*chain(*caption(judged.words or ""))}
+    distinctive = words != "illegible" and len("".join(own).encode()) >= _DISTINCTIVE
     enough = _SAME_PICTURE if distinctive else _SAME_PICTURE_ALONE
     if same_hash or similarity(judged.embedding, posted.embedding) >= enough:
         return "copy" if words == "same" else "near"

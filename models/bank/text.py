@@ -23,13 +23,15 @@ _Cause = Literal["slip", "change", "letter", "doubt"]
 
 _WATERMARK = re.compile(
     r"(?i)(?<!\S)(\S{1,40}\.(com|net|org|co|ly)\b\S*|(@|[ur]/)\S+"
-    r"|made (with mematic|on imgur)|like\W+(comment|reply)(\W+share)?)"
+    r"|made (with mematic|on imgur)|like\W+(comment|reply)(\W+share)?"
+    r"|\d\d?:\d\d( ?[ap]m\b)?|[\d.,]{1,12}k? ?(likes|retweets|points|comments|views)\b)"
 )
 _NEGATIONS = {"no", "not", "never", "dont"}
-_ONE_LETTER_APART = ({"can", "cant"}, {"he", "she"}, {"ever", "never"})
+_ONE_LETTER_APART = {("can", "cant"), ("he", "she"), ("ever", "never")}
 _FEW_LETTERS = 9
 _PAIRED = 70  # percent of a line that the other reading has
 _COMMON = 4.3  # Zipf. OCR makes a rare word of a common one, as "hose" of "house".
+_FAR_RARER = 3.0  # Zipf. "hove" is seldom anything but "have".
 _FUNCTION_WORD = 5.5  # Zipf. A sentence has one, and a name or a watermark has none.
 _MOST_LOST = 0.35  # of the blocked caption's letters
 _MOST_SLIPS = 0.05  # of its words. With more, a changed word may be one more slip.
@@ -73,38 +75,50 @@ def agreement(blocked: str, posted: str) -> Agreement:
         return "different" if rewritten else "illegible"
     if not (lexicon := ours or theirs):
         return "similar"
-    causes = Counter(_cause(each, lexicon) for each in differences)
+    causes = Counter(_cause(each, lexicon) for each in _unless_moved(differences))
     garbled = causes["slip"] > 1 + _MOST_SLIPS * sum(map(len, a))
     removed = [line for line in missing if is_legible(line, lexicon)]
-    says_less, says_more = (
-        any(lexicon.get(word, 0) >= _FUNCTION_WORD for word in chain(*lines))
-        for lines in (removed, written)
-    )
-    if causes["change"] or (removed and says_more):
+    says_less, says_more = _has_sentence(removed, lexicon), _has_sentence(written, lexicon)
+    replaced = removed and written and (says_more or len(missing) == len(added) == 1)
+    if causes["change"] or replaced:
         return "similar" if garbled else "different"
-    doubtful = causes["doubt"] or (causes["letter"] and not garbled)
-    return "similar" if doubtful or says_less or says_more or (removed and written) else "same"
+    doubtful = causes["doubt"] or (causes["letter"] and not garbled) or (removed and written)
+    return "similar" if doubtful or says_less or says_more else "same"
 
 
 def _cause(difference: _Difference, lexicon: Lexicon) -> _Cause:
     x, y, distance, ends_a_line = difference
-    ours, theirs = "".join(x), "".join(y)
-    if not (ours + theirs).isalnum():  # an emoji
+    shorter, longer = sorted(("".join(x), "".join(y)), key=len)
+    rarer, commoner = sorted(frequency(words, lexicon) for words in (x, y))
+    if not (shorter + longer).isalnum():  # an emoji
         return "doubt"
-    if not (rarest := frequency(x + y, lexicon)):
-        close = distance <= max(1, len(ours) / 2)
-        return "slip" if close or not any(is_legible([w], lexicon) for w in x + y) else "doubt"
-    if {ours, theirs} in _ONE_LETTER_APART:
+    if (shorter, longer) in _ONE_LETTER_APART or (not shorter and _NEGATIONS & {*x, *y}):
         return "change"
-    if (ours + theirs).isdigit():
+    if not rarer:  # one side is not made of words
+        near = distance <= max(1, len(longer if len(shorter) > 4 else shorter) / 2)
+        if near or not any(is_legible([word], lexicon) for word in x + y):
+            return "slip"
+        unlike = commoner and len(shorter) > 2 and distance > 0.75 * len(longer)
+        return "change" if unlike else "doubt"
+    if not shorter:  # a crop takes words from the ends of lines
+        return "slip" if distance == 1 else "doubt" if ends_a_line else "change"
+    if (shorter + longer).isdigit():
         return "letter"
-    if distance > 1:
-        cut_off = ends_a_line and not (x and y) and _NEGATIONS.isdisjoint(x + y)
-        return "doubt" if cut_off else "change"
-    if len(ours) == len(theirs):
-        return "change" if rarest >= _COMMON else "letter"
-    cut_off = ends_a_line and (ours in theirs or theirs in ours)
-    return "slip" if cut_off or not (x and y) else "letter"
+    if distance > 1 or (len(shorter) == len(longer) and rarer >= _COMMON):
+        return "change"
+    cropped = ends_a_line and shorter in longer
+    return "slip" if cropped or commoner - rarer > _FAR_RARER else "letter"
+
+
+def _has_sentence(lines: Sequence[Words], lexicon: Lexicon) -> bool:
+    return any(lexicon.get(word, 0) >= _FUNCTION_WORD for word in chain(*lines))
+
+
+def _unless_moved(differences: Sequence[_Difference]) -> list[_Difference]:
+    """OCR may read a word that stands beside two lines with either of them."""
+    lone = [d for d in differences if d.ends_a_line and not (d.ours and d.theirs)]
+    moved = {d.ours for d in lone if _NEGATIONS.isdisjoint(d.ours)} & {d.theirs for d in lone}
+    return [d for d in differences if d.ours + d.theirs not in moved]
 
 
 def _paired(lines: Sequence[Words], others: Sequence[Words]) -> tuple[list[Words], list[Words]]:
