@@ -172,8 +172,8 @@ class Judged(NamedTuple):
     judge: "Judge"  # bundles may change between two parts of a post
     cached: bool
     # With these two, `Judge.part` can be asked again when the bank has changed.
-    overlay: str | None = None
-    problem: BadPost | None = None
+    overlay: str | None
+    result: Assessment | BadPost  # `found`, before any second opinion
 
 
 class Judge(BaseModel):
@@ -245,8 +245,7 @@ class Judge(BaseModel):
             pdq_quality=found.pdq.quality if found.pdq else None,
             picture_embedding=found.embedding,
         )
-        problem = result if isinstance(result, BadPost) else None
-        return Judged(part, found, self, cached and not problem, overlay, problem)
+        return Judged(part, found, self, cached and found is result, overlay, result)
 
     def spans(
         self, caption: Caption, own: Assessment | BadPost, parts: Sequence[Judged]

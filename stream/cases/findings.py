@@ -9,8 +9,11 @@ from typing import Self
 from memetag.models.assessment import Assessment
 from memetag.models.bank.entry import Match
 from memetag.models.errors import BadPost
+from memetag.models.opinion.opinions import Opinion, with_opinions
+from memetag.models.opinion.prompt import Answer
+from memetag.models.policy import SECOND_OPINION
 from memetag.models.post import Envelope
-from memetag.models.verdict import Judge, Judged, Verdict
+from memetag.models.verdict import Judge, Judged, Part, Verdict
 from memetag.stream.cases.changes import LoggedReplica
 
 _TICK = timedelta(milliseconds=1)  # the least by which two `judged_at` differ
@@ -25,13 +28,16 @@ class Finding:
     found: Assessment
     problem: tuple[str, str] | None
     match: Match | None
+    opinion: Opinion | None
     judge: Judge
 
     @classmethod
     def of(cls, judged: Judged) -> Self:
-        part, problem = judged.part, judged.problem
-        error = (problem.code, problem.message) if problem else None
-        return cls(part.sha256, judged.overlay, judged.found, error, part.match, judged.judge)
+        part, found, problem = judged.part, judged.result, None
+        if isinstance(found, BadPost):
+            found, problem = judged.found, (found.code, found.message)
+        opinion = _opinion_in(part)
+        return cls(part.sha256, judged.overlay, found, problem, part.match, opinion, judged.judge)
 
     @property
     def result(self) -> Assessment | BadPost:
@@ -41,9 +47,21 @@ class Finding:
         judge = current
         if self.judge.model != current.model:
             judge = self.judge.model_copy(update={"with_text": current.with_text})
-        return judge.part(
+        judged = judge.part(
             self.sha256, self.overlay_text, self.result, cached=True, match=self.match
         )
+        (judged,), _ = with_opinions(
+            [judged], None, {0: self.opinion} if self.opinion and not self.match else {}
+        )
+        return judged
+
+    def without_words(self) -> "Finding":
+        """It keeps its decision, and nothing that tells what the picture shows."""
+        found = Assessment(**self.found.model_dump(include={"scores", "unexamined", "is_meme"}))
+        if (opinion := self.opinion) and opinion.answer:
+            answer = opinion.answer.model_copy(update={"reason": ""})
+            opinion = opinion.model_copy(update={"answer": answer})
+        return replace(self, overlay_text=None, found=found, opinion=opinion)
 
 
 @dataclass(slots=True)
@@ -81,8 +99,7 @@ class Kept:
 
         def rematched(finding: Finding) -> Finding:
             if is_forgotten(finding):
-                scores = finding.found.model_dump(include={"scores", "unexamined", "is_meme"})
-                return replace(finding, overlay_text=None, found=Assessment(**scores))
+                return finding.without_words()
             old = finding.match
             new = replica.bank.match(finding.sha256, finding.result, finding.overlay_text)
             if old and replica.forgot(old.entry, old.decided_at):
@@ -115,3 +132,12 @@ def revision(verdict: Verdict, standing: Standing) -> Verdict:
             "judged_at": max(verdict.judged_at, standing.judged_at + _TICK),  # clocks may differ
         }
     )
+
+
+def _opinion_in(part: Part) -> Opinion | None:
+    if not (told := part.second_opinion):
+        return None
+    answer = None
+    if told.category and (chance := part.scores[SECOND_OPINION]) is not None:
+        answer = Answer(reason=part.explanation or "", category=told.category, chance=chance)
+    return Opinion(status=told.status, model=told.model, answer=answer)
