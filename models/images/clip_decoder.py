@@ -149,7 +149,8 @@ def _demux(
             if count == _MOST_PACKETS:
                 parent.tell("unexamined", "frames")
                 return packets
-            if packet.pts is not None or packet.size:  # not the blank that ends each stream
+            blank = packet.pts is None and not packet.size  # PyAV ends each stream with one
+            if packet.stream and not blank:
                 packets[packet.stream].append(packet)
     except av.FFmpegError:
         parent.tell("unexamined", "frames")
@@ -210,7 +211,7 @@ def _glimpse(frame: av.VideoFrame, alpha: bool, view: _View, scaler: VideoReform
     format = "yuva420p" if alpha else "yuv420p"
     small = scaler.reformat(frame, width, height, format, interpolation="AREA", threads=1)
     y, u, v, *a = (
-        view.upright(np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:, : plane.width])
+        view.upright(np.asarray(plane, np.uint8).reshape(plane.height, -1)[:, : plane.width])
         for plane in small.planes
     )
     return np.vstack([y, np.hstack([u, v]), *a])

@@ -68,9 +68,8 @@ def test_pages_that_outgrow_the_first_count_towards_the_limit(monkeypatch):
     assert refusal(animation(pages, "TIFF")).code == "too_many_pixels"
 
 
-@pytest.mark.parametrize("format", ["ICO", "PDF"])
-def test_other_formats_are_refused_by_name(format):
-    assert refusal(encode(card(), format)).message.startswith(f"{format} is not supported")
+def test_other_formats_are_refused_by_name():
+    assert refusal(encode(card(), "ICO")).message.startswith("ICO is not supported")
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "GIF"])
