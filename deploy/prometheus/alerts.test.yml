@@ -338,6 +338,24 @@ tests:
               runbook: docs/monitoring.md#memetagfeedbackrefused
       - {alertname: MemetagFeedbackRefused, eval_time: 45m}
 
+  - name: a decision is held, passes to another worker, and is released
+    interval: 1m
+    input_series:
+      - series: memetag_revisions_held{job="memetag", instance="a"}
+        values: 0x9 25000x9 0x30
+      - series: memetag_revisions_held{job="memetag", instance="b"}
+        values: 0x21 25000x7 0x20
+    alert_rule_test:
+      - {alertname: MemetagRevisionsHeld, eval_time: 9m}
+      - alertname: MemetagRevisionsHeld
+        eval_time: 21m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: A decision would change 25000 earlier posts, and waits for an operator.
+              runbook: docs/monitoring.md#memetagrevisionsheld
+      - {alertname: MemetagRevisionsHeld, eval_time: 36m}
+
   - name: the models crash again and again
     interval: 1m
     input_series:

@@ -119,6 +119,14 @@ groups:
           summary: A moderator's decision was refused, and is not in effect.
           runbook: docs/monitoring.md#memetagfeedbackrefused
 
+      - alert: MemetagRevisionsHeld
+        # The look back bridges the time in which another worker takes the revisions over.
+        expr: max(max_over_time(memetag_revisions_held{job="memetag"}[5m])) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "A decision would change {{ $value }} earlier posts, and waits for an operator."
+          runbook: docs/monitoring.md#memetagrevisionsheld
+
   - name: memetag-models
     rules:
       - alert: MemetagModelsRestarting

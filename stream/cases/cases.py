@@ -5,7 +5,7 @@ A case is named after the image that opened it. So without Redis, the same bytes
 
 import asyncio
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from hashlib import sha256
 
@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from memetag.models.bank.entry import entry_key
 from memetag.models.bank.signature import Signature, compare, hash_keys, word_keys
+from memetag.models.bank.text import agreement
 from memetag.models.verdict import FLAGGED, Verdict
 from memetag.stream import metrics
 from memetag.stream.cases.findings import Finding, Kept
@@ -22,7 +23,7 @@ from memetag.stream.settings import RedisSettings
 
 _MEMBER = "memetag:case:1:"  # and the image's sha256, by which `forget` finds it
 _LOOKUP = "memetag:case-lookup:1:"
-_UNDER_A_KEY = 4
+_UNDER_A_KEY = 4  # the latest images that have it
 _COMPARED = 16
 
 
@@ -68,12 +69,14 @@ class Cases:
             shared = Counter(other for keys in listed.values() for other in keys)
             likeliest = [_MEMBER + other for other, _ in shared.most_common(_COMPARED)]
             members = await self._cache.read([_MEMBER + key, *likeliest], _member)
-            case_id = _case_among(members.values(), signature)
+            if own := members.get(_MEMBER + key):  # since this batch looked
+                return own.case_id, False
+            same = (m.case_id for m in members.values() if _one_meme(m.signature, signature))
+            case_id = next(same, None)
             member = _Member(case_id=case_id or _id(key), signature=signature)
             values = {_MEMBER + key: member.model_dump_json()}
-            if not case_id:
-                for name in lookups:
-                    values[name] = " ".join([key, *listed.get(name, [])][:_UNDER_A_KEY])
+            for name in lookups:
+                values[name] = " ".join([key, *listed.get(name, [])][:_UNDER_A_KEY])
             await self._cache.write({name: value.encode() for name, value in values.items()})
         return member.case_id, not case_id
 
@@ -99,8 +102,16 @@ def _flagged(verdict: Verdict, kept: Kept) -> dict[str, Finding]:
     return {entry_key(f.sha256 or _own(verdict), f.overlay_text): f for f in flagged}
 
 
-def _case_among(members: Iterable[_Member], posted: Signature) -> str | None:
-    return next((m.case_id for m in members if compare(m.signature, posted) == "copy"), None)
+def _one_meme(member: Signature, posted: Signature) -> bool:
+    """A copy, or a near match that only misread words keep from being one."""
+    if (likeness := compare(member, posted)) != "near":
+        return likeness == "copy"
+    if not (member.words and posted.words):
+        return not (member.words or posted.words)
+    # Both ways round, or a template's fixed line would join all of its captions.
+    words = {agreement(member.words, posted.words), agreement(posted.words, member.words)}
+    well_read = posted.model_copy(update={"words": member.words})
+    return words <= {"same", "similar"} and compare(member, well_read) == "copy"
 
 
 def _lookups(signature: Signature) -> list[str]:

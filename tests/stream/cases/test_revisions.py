@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 import redis
-from kafka_rig import Request, Rig, WebServer, json_post, until
+from kafka_rig import Request, Rig, WebServer, json_post, plain_picture, until
+from opinion_rig import Endpoint, by_words
 from typer.testing import CliRunner
 
 from memetag.cli.main import application
@@ -193,9 +194,12 @@ def test_a_revision_has_the_link_that_came_after_the_first_verdict(shared, web):
     assert becomes(shared, first, "allow")["parts"][1]["sha256"] == late.sha256
 
 
-def test_a_listed_hash_sends_earlier_posts_to_review(shared, tmp_path):
+@pytest.mark.parametrize("more", [0, 10_001], ids=["alone", "among more than are remembered"])
+def test_a_listed_hash_sends_earlier_posts_to_review(shared, tmp_path, more):
     first = shared.judge(Meme().image)
-    (tmp_path / "list").write_text(f"{int(first['pdq'], 16) ^ (2**31 - 1):064x}\n")
+    hashes = [f"{int(first['pdq'], 16) ^ (2**31 - 1):064x}"]
+    hashes += [captions.randbytes(32).hex() for _ in range(more)]
+    (tmp_path / "list").write_text("\n".join(hashes))
     memetag(shared, "bank", "add", "block", "--pdq-list", tmp_path / "list")
     assert becomes(shared, first, "review")["match"]["distance"] == 31
 
@@ -269,6 +273,21 @@ def test_another_worker_takes_over_and_a_post_outside_the_window_is_left(rig):
     rig.feedback(sha256=meme.sha256, decision="withdraw")
     settle(rig)
     assert len(rig.verdicts()[posted["id"]]) == 2
+
+
+def test_a_part_keeps_its_second_opinion_while_another_is_revised(rig):
+    def part(words):
+        return json.loads(json_post(plain_picture(len(words)), overlay_text=words))
+
+    with Endpoint(by_words) as endpoint:
+        rig.worker(**endpoint.settings, second_opinion_share=1)
+        first = rig.judge(json_post(images=[part("coded"), part("kind")]))
+        assert first["reasons"] == ["second_opinion"]
+        for decision, outcome in (("block", "block"), ("withdraw", "review")):
+            rig.feedback(sha256=first["parts"][1]["sha256"], decision=decision)
+            last = becomes(rig, first, outcome)
+        assert (last["parts"], last["explanation"]) == (first["parts"], first["explanation"])
+        assert len(endpoint.asked) == 2
 
 
 def test_with_no_window_a_worker_needs_no_topic_for_it(rig):
