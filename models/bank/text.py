@@ -30,10 +30,12 @@ _NEGATIONS = {"no", "not", "never", "dont"}
 _ONE_LETTER_APART = {("can", "cant"), ("he", "she"), ("ever", "never")}
 _FEW_LETTERS = 9
 _PAIRED = 70  # percent of a line that the other reading has
+_MOST_SOUGHT = 64  # such lines, and letters of each, since that search is slow
 _COMMON = 4.3  # Zipf. OCR makes a rare word of a common one, as "hose" of "house".
 _FAR_RARER = 3.0  # Zipf. "hove" is seldom anything but "have".
 _FUNCTION_WORD = 5.5  # Zipf. A sentence has one, and a name or a watermark has none.
 _MOST_LOST = 0.35  # of the blocked caption's letters
+_MOST_ADDED = 60  # bytes. More is a text of its own, even in a language with no lexicon.
 _MOST_SLIPS = 0.05  # of its words. With more, a changed word may be one more slip.
 
 
@@ -44,7 +46,7 @@ class _Difference(NamedTuple):
     ends_a_line: bool
 
 
-@lru_cache(maxsize=4096)  # a popular template's captions are compared with post after post
+@lru_cache(maxsize=256)  # a post is compared with several entries
 def caption(text: str) -> tuple[Words, ...]:
     """The lines, without watermarks. After a word or two, an address is the message, and stays."""
     plain = folded(_WATERMARK.sub("", text))
@@ -83,7 +85,8 @@ def agreement(blocked: str, posted: str) -> Agreement:
     if causes["change"] or replaced:
         return "similar" if garbled else "different"
     doubtful = causes["doubt"] or (causes["letter"] and not garbled) or (removed and written)
-    return "similar" if doubtful or says_less or says_more else "same"
+    extended = len(joined(b).encode()) - len(joined(a).encode()) > _MOST_ADDED
+    return "similar" if doubtful or says_less or says_more or extended else "same"
 
 
 def _cause(difference: _Difference, lexicon: Lexicon) -> _Cause:
@@ -131,7 +134,9 @@ def _paired(lines: Sequence[Words], others: Sequence[Words]) -> tuple[list[Words
     for line, end in zip(lines, accumulate(map(len, lines)), strict=True):
         text = "".join(line)
         found = not shared.isdisjoint(range(end - len(line), end)) or (
-            len(text) > 3 and fuzz.partial_ratio(text, other, score_cutoff=_PAIRED)
+            len(text) > 3
+            and len(alone) < _MOST_SOUGHT
+            and fuzz.partial_ratio(text[:_MOST_SOUGHT], other, score_cutoff=_PAIRED)
         )
         (paired if found else alone).append(line)
     return paired, alone

@@ -116,6 +116,11 @@ def test_every_word_counts_in_a_wall_of_text(before, after, expected):
     assert both_ways(WALL, WALL.replace(before, after)) == {expected}
 
 
+def test_a_comment_in_another_language_is_no_watermark():
+    comment = "to jest okropne i nieprawdziwe\nnikt nie powinien tak nigdy pisać o swoich sąsiadach"
+    assert agreement(CAPTION, f"{comment}\n{CAPTION}") == "similar"
+
+
 def test_a_shared_opening_makes_no_copy():
     first, second = (f"one does not simply\n{end}" for end in ("walk into town", "fix the build"))
     assert both_ways(first, second) == {"different"}
