@@ -15,23 +15,27 @@ from faust.types import StreamT
 from mode import CrashingSupervisor
 
 from memetag.models.errors import BadPost, SetupError
+from memetag.models.opinion.opinions import Opinion
 from memetag.models.post import Content
 from memetag.models.verdict import Judged, Verdict
 from memetag.stream import metrics
-from memetag.stream.bank.replica import Replica
 from memetag.stream.block_guard import BlockGuard
+from memetag.stream.cases.changes import LoggedReplica
+from memetag.stream.cases.publisher import Decided, Publisher
 from memetag.stream.inference.assessor import Assessed, Assessor
 from memetag.stream.inference.batching import Slot
 from memetag.stream.kafka.consumer import App, Delivery
 from memetag.stream.kafka.ledger import Partition, Shares, Ticket
 from memetag.stream.kafka.outbox import Outbox
 from memetag.stream.parts import Examined, Parts, Piece
+from memetag.stream.second_opinion import SecondOpinions, unloaded
 from memetag.stream.settings import WorkerSettings
 from memetag.stream.wire.links import CROWDED, Links, postponed
 from memetag.stream.wire.parser import Link, ParsedPost, Parser
 from memetag.stream.wire.records import History, Record
 
 _OPEN_RECORDS = 1024
+_REPOSTS_REMEMBERED = 1024
 _SCHEMA_RETRY_SECONDS = 1
 _NOT_RETRIED = BadPost("url_unavailable", "The download failed; the post is too large to retry.")
 
@@ -63,19 +67,24 @@ class Posts:
     tasks: asyncio.TaskGroup
     links: Links
     assessor: Assessor
-    replica: Replica
+    replica: LoggedReplica
     outbox: Outbox
+    publisher: Publisher
 
     def __post_init__(self) -> None:
         self._inference = self.assessor.inference
         self._parser = Parser(self.settings)
         self.on_progress: Callable[[], None] = lambda: None
         self._guard = BlockGuard(self.settings.max_block_rate)
-        self._parts = parts = Parts(self.links, self.assessor, self.replica)
+        asks = self.settings.second_opinion_url
+        self._opinions = SecondOpinions(self.settings, self.assessor) if asks else None
+        keep = self._opinions.keep if self._opinions else None
+        self._parts = parts = Parts(self.links, self.assessor, self.replica, keep)
         records, retries = max(_OPEN_RECORDS, 2 * parts.slots), self.settings.retries
         self.shares = Shares(records=records, total_bytes=parts.total_bytes, retries_topic=retries)
         self._in_order: defaultdict[Partition, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._in_hand: set[asyncio.Task[object]] = set()
+        self._reposted: dict[tuple[str | None, str | None], Judged] = {}
 
     async def moderate(
         self, post: ParsedPost, ticket: Ticket, begun: Sequence[asyncio.Task[Examined]]
@@ -84,25 +93,31 @@ class Posts:
         # Each part, and then the caption: download, Redis or the models (`Parts.examine`).
         examined = [await each for each in begun]
         # Match each against the bank, and apply the policy to it.
+        position = self.replica.position  # a later decision will revise it
         parts, caption = await self._judge(post, ticket, examined)
 
         # With a link that may yet come, the post lives on in the retry topic.
         history = _with_links(post, examined)
         if history and any(each.waiting for each in examined):
             if _is_news(post, examined):
-                history = await self._announce(post, history, parts, caption)
+                history = await self._announce(post, history, parts, caption, position)
             failed = any(each.waiting == "failed" for each in examined)
             if await self.outbox.retry(post.record, postponed(history) if failed else history):
                 return ticket.ledger.finish(ticket)
             parts, caption = await self._judge(post, ticket, list(map(_given_up, examined)))
 
+        # If in doubt, ask the large model. The post waits for it without its images.
+        if self._opinions and (asked := await self._opinions.ask(post, parts, caption)):
+            post = unloaded(post)
+            parts, caption = await self._opinions.wait(asked, post, ticket, parts, caption)
+
         # Combine: the worst decides.
         verdict = self._verdict(post, parts, caption)
 
-        # Publish, and let the offset be committed.
+        # Give it a case, publish it, and let the offset be committed.
         if verdict.failure:
             await self.outbox.dead_letter_post(verdict, replace(post.record, history=history))
-        await self._publish_if_new(verdict, post.record, history)
+        await self._publish_if_new(Decided(verdict, post, parts, caption, position), history)
         return ticket.ledger.finish(ticket)
 
     async def admit(self, fetched: Sequence[tuple[Record, Ticket]]) -> None:
@@ -123,22 +138,25 @@ class Posts:
                 posts.append((parsed, ticket))
             keys = [part.key for post, _ in posts for part in _inline(post)]
             stored = await self.assessor.stored(keys) if len(keys) > 1 else {}
-            reposts: list[tuple[Verdict, Record, Ticket]] = []
+            answers = await self._opinions.stored(stored) if self._opinions else {}
+            reposts: list[tuple[Decided, Ticket]] = []
             for post, ticket in posts:
                 if ledger.closed:
                     return
-                if verdict := self._repost(post, stored):
-                    reposts.append((verdict, post.record, ticket))
-                if reposts and (not verdict or ticket is posts[-1][1]):
+                if decided := self._repost(post, stored, answers):
+                    reposts.append((decided, ticket))
+                if reposts and (not decided or ticket is posts[-1][1]):
                     self._start(self._publish_reposts(reposts))
                     reposts = []
-                if not verdict:
+                if not decided:
                     await self._begin(post, ticket)
         ledger.admitting[partition] -= 1
 
     async def drain(self) -> None:
         """With the ledger closed, finish the posts in hand. What is late is left for redelivery."""
         self._parts.interrupt_downloads()
+        if self._opinions:
+            self._opinions.interrupt()
         try:
             async with asyncio.timeout(self.settings.drain_timeout):
                 while self._in_hand:  # a post in hand may yet start on its caption's spans
@@ -162,7 +180,9 @@ class Posts:
         await asyncio.sleep(_SCHEMA_RETRY_SECONDS)
         return None
 
-    def _repost(self, post: ParsedPost, stored: Mapping[str, Assessed]) -> Verdict | None:
+    def _repost(
+        self, post: ParsedPost, stored: Mapping[str, Assessed], answers: Mapping[str, Opinion]
+    ) -> Decided | None:
         """The verdict, if that is all that the post needs."""
         parts = []
         for content in _inline(post):
@@ -172,7 +192,11 @@ class Posts:
             if self.replica.completions(content.sha256, known.result):
                 return None
             parts.append(self._part(known, content.sha256, content.overlay_text))
-        return self._verdict(post, parts, None) if parts else None
+        if self._opinions:
+            parts = self._opinions.at_once(parts, answers)
+        if not parts:
+            return None
+        return Decided(self._verdict(post, parts, None), post, parts, None, self.replica.position)
 
     async def _begin(self, post: ParsedPost, ticket: Ticket) -> None:
         begun = []
@@ -222,7 +246,15 @@ class Posts:
     def _part(self, assessed: Assessed, sha256: str | None, overlay_text: str | None) -> Judged:
         judge, result = assessed.bundle.judge, assessed.result
         match = self.replica.bank.match(sha256, result, overlay_text)
-        return judge.part(sha256, overlay_text, result, cached=assessed.cached, match=match)
+        if not assessed.cached:
+            return judge.part(sha256, overlay_text, result, match=match)
+        # What is going round gets the same result again and again, and then the same decision.
+        last = self._reposted.get(key := (sha256, overlay_text))
+        if not (last and last.found is result and last.judge is judge and last.part.match == match):
+            if len(self._reposted) >= _REPOSTS_REMEMBERED:
+                self._reposted.clear()
+            last = self._reposted[key] = judge.part(*key, result, cached=True, match=match)
+        return last
 
     def _verdict(
         self, post: ParsedPost, parts: Sequence[Judged], caption: Judged | None
@@ -233,28 +265,32 @@ class Posts:
         return judge.combine(post.envelope, parts, caption, unexamined=post.unexamined, holds=holds)
 
     async def _announce(
-        self, post: ParsedPost, history: History, parts: Sequence[Judged], caption: Judged | None
+        self,
+        post: ParsedPost,
+        history: History,
+        parts: Sequence[Judged],
+        caption: Judged | None,
+        position: int,
     ) -> History:
         """Harm does not wait for a link: its verdict goes out now, and a later one revises it."""
         if not any(j and j.part.decision in ("review", "block") for j in (*parts, caption)):
             return history
         verdict = self._verdict(post, parts, caption)
-        await self._publish_if_new(verdict, post.record, history)
+        await self._publish_if_new(Decided(verdict, post, parts, caption, position), history)
         return history.model_copy(update={"verdict_id": verdict.verdict_id})
 
-    async def _publish_if_new(
-        self, verdict: Verdict, record: Record, history: History | None
-    ) -> None:
+    async def _publish_if_new(self, decided: Decided, history: History | None) -> None:
         if history and (announced := history.verdict_id):
-            if verdict.verdict_id == announced:
+            if decided.verdict.verdict_id == announced:
                 return
-            verdict = verdict.model_copy(update={"revises": announced})
-        await self.outbox.publish([(verdict, record)])
+            revising = decided.verdict.model_copy(update={"revises": announced})
+            decided = decided._replace(verdict=revising)
+        await self.publisher.publish([decided])
 
-    async def _publish_reposts(self, judged: Sequence[tuple[Verdict, Record, Ticket]]) -> None:
-        metrics.CACHE.labels("scores").inc(sum(len(verdict.parts) for verdict, *_ in judged))
-        await self.outbox.publish([(verdict, record) for verdict, record, _ in judged])
-        for *_, ticket in judged:
+    async def _publish_reposts(self, judged: Sequence[tuple[Decided, Ticket]]) -> None:
+        metrics.CACHE.labels("scores").inc(sum(len(decided.parts) for decided, _ in judged))
+        await self.publisher.publish([decided for decided, _ in judged])
+        for _, ticket in judged:
             ticket.ledger.finish(ticket)
 
 

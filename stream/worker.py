@@ -16,7 +16,11 @@ from memetag.models.errors import SetupError
 from memetag.stream import logs, metrics
 from memetag.stream.agents import Posts, faust_app
 from memetag.stream.bank.feedback import FeedbackReader
-from memetag.stream.bank.replica import Replica
+from memetag.stream.cases.cases import Cases
+from memetag.stream.cases.changes import LoggedReplica
+from memetag.stream.cases.publisher import Publisher
+from memetag.stream.cases.reviser import Reviser
+from memetag.stream.cases.window import bank_id
 from memetag.stream.inference import cache
 from memetag.stream.inference.assessor import Assessor
 from memetag.stream.inference.bundles import Bundles
@@ -82,13 +86,15 @@ async def _start(
     address = await monitor.serve(resources)
     await _prepare_topics(settings)
     outbox = Outbox(await _started(new_producer(settings), resources), settings)
-    replica = Replica(settings, outbox)
+    replica = LoggedReplica(settings, outbox)
     if settings.use_bank:
         await _prepare_bank(settings)
+        await _prepare_window(settings)
         reader = new_consumer(
             settings, auto_offset_reset="earliest", metadata_max_age_ms=METADATA_MS
         )
         await monitor.check_topics(await _started(reader, resources))
+        replica.topic_id = await bank_id(reader, settings)
         tasks.create_task(replica.run(reader))
 
     log.info("Metrics and probes are on http://%s. Loading the models", address)
@@ -115,7 +121,12 @@ async def _start(
     links = await resources.enter_async_context(aclosing(Links(settings)))
     assessor = Assessor(stored, inference, Shadow(inference, tasks))
     log.info("Judging %s with %s", settings.posts_topic, inference.current.name)
-    app = faust_app(settings, Posts(settings, tasks, links, assessor, replica, outbox))
+    cases = Cases(stored)
+    if settings.revises:
+        reviser = Reviser(settings, replica, cases, outbox, lambda: inference.current.judge)
+        tasks.create_task(_revise(reviser, settings, resources))
+    publisher = Publisher(outbox, cases, replica, keep=settings.revises)
+    app = faust_app(settings, Posts(settings, tasks, links, assessor, replica, outbox, publisher))
     resources.push_async_callback(app.close)
     tasks.create_task(app.run())
     tasks.create_task(app.reader.deliver())
@@ -147,6 +158,14 @@ async def _prepare_bank(settings: WorkerSettings) -> None:
         raise SetupError(f"{name} would delete moderators' decisions: set cleanup.policy=compact.")
 
 
+async def _prepare_window(settings: WorkerSettings) -> None:
+    try:
+        await _create(settings, [settings.window] if settings.revises else [])
+    except SetupError as error:
+        fix = "If it exists, grant access to it. --revision-hours 0 runs without it."
+        raise SetupError(f"{error} {fix}") from error
+
+
 async def _create(settings: WorkerSettings, topics: list[str]) -> None:
     for topic in await create_topics(settings, topics):
         log.info("Created the topic %s", topic)
@@ -159,6 +178,12 @@ async def _read_feedback(
     consumer = new_member(settings, settings.feedback_group, auto_offset_reset="earliest")
     consumer.subscribe([settings.feedback_topic])
     await reader.run(await _started(consumer, resources))  # starting waits to join the group
+
+
+async def _revise(reviser: Reviser, settings: WorkerSettings, resources: AsyncExitStack) -> None:
+    member = new_member(settings, settings.window_group, auto_offset_reset="earliest")
+    member.subscribe([settings.window])
+    await reviser.run(await _started(member, resources))
 
 
 async def _started(client: Client, resources: AsyncExitStack) -> Client:

@@ -19,7 +19,9 @@ from prometheus_client import REGISTRY
 from memetag.models.post import Source
 from memetag.stream.agents import Posts
 from memetag.stream.bank.feedback import FeedbackReader
-from memetag.stream.bank.replica import Replica
+from memetag.stream.cases.cases import Cases
+from memetag.stream.cases.changes import LoggedReplica
+from memetag.stream.cases.publisher import Publisher
 from memetag.stream.inference import model_process
 from memetag.stream.inference.assessor import Assessor
 from memetag.stream.inference.cache import Cache
@@ -40,7 +42,7 @@ class Producer:
         self.limits = {}  # bytes, by topic
         self.held = None  # a list here takes the acknowledgements, for the test to give
 
-    async def send(self, topic, value, key, headers):
+    async def send(self, topic, value, key, partition, headers):
         if len(value or b"") > self.limits.get(topic, 2**30):
             raise errors.MessageSizeTooLargeError
         source = Source(topic=topic, partition=0, offset=len(self.topics[topic]))
@@ -74,9 +76,10 @@ class Worker:
         self.settings, self.inference, self.redis = settings, inference, redis
         self.producer, self.ledger, self._offsets = Producer(), Ledger(), count()
         outbox = Outbox(self.producer, settings)
-        replica = Replica(settings, outbox)
+        replica = LoggedReplica(settings, outbox)
         assessor = Assessor(cache, inference, Shadow(inference, tasks))
-        self.posts = Posts(settings, tasks, links, assessor, replica, outbox)
+        publisher = Publisher(outbox, Cases(cache), replica, keep=True)
+        self.posts = Posts(settings, tasks, links, assessor, replica, outbox, publisher)
         self.feedback = FeedbackReader(replica, assessor, outbox)
 
     def record(self, value, topic="memetag.posts", headers=()):
