@@ -441,6 +441,23 @@ tests:
               summary: 40% of sampled non-memes score as harmful.
               runbook: docs/monitoring.md#memetaggatemisses
 
+  - name: the second opinion's endpoint stops answering
+    interval: 1m
+    input_series:
+      - series: memetag_second_opinions_total{job="memetag", instance="a", status="answered"}
+        values: 0+9x30 270x30
+      - series: memetag_second_opinions_total{job="memetag", instance="a", status="timeout"}
+        values: 0+1x30 40+10x30
+    alert_rule_test:
+      - {alertname: MemetagSecondOpinionFailing, eval_time: 38m}
+      - alertname: MemetagSecondOpinionFailing
+        eval_time: 50m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: 100% of doubtful memes get no second opinion.
+              runbook: docs/monitoring.md#memetagsecondopinionfailing
+
   - name: the shadow bundle is laxer
     interval: 1m
     input_series:

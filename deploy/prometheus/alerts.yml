@@ -179,6 +179,17 @@ groups:
           summary: "{{ $value | humanizePercentage }} of sampled non-memes score as harmful."
           runbook: docs/monitoring.md#memetaggatemisses
 
+      - alert: MemetagSecondOpinionFailing
+        expr: |
+          sum(increase(memetag_second_opinions_total{job="memetag", status!="answered"}[15m]))
+            / sum(increase(memetag_second_opinions_total{job="memetag"}[15m])) > 0.25
+          and sum(increase(memetag_second_opinions_total{job="memetag", status!="answered"}[15m])) >= 5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of doubtful memes get no second opinion."
+          runbook: docs/monitoring.md#memetagsecondopinionfailing
+
       - alert: MemetagShadowDisagrees
         expr: |
           sum(increase(memetag_shadow_posts_total{job="memetag", result=~"stricter|laxer"}[1h]))
