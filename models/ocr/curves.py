@@ -27,6 +27,7 @@ _MOST_LINES = 20  # the longest, among which they are looked for
 _LONGEST = 8000  # pixels of a path
 _BAND = (32, 72)  # the least and the most to each side of a guess, in the detector's pixels
 _JOINED, _NEAR = 40, 8  # from one part to the next, and to a circle, in the same pixels
+_CLOSER, _CLOSE_SIDE = 2, 960  # of a closer search: its scale, and the most pixels on a side
 _THINNEST = 7  # pixels
 _A_FEW_WORDS = 10  # letters
 _READ = 0.85  # the confidence that a curved line needs
@@ -67,16 +68,26 @@ def with_curves(
         if not all(seed in lines for seed in seeds):
             continue
         attempts = _attempts(picture, seeds, scale, search, read)
-        merged = (_merged(lines, seeds, found) for found in attempts)
-        best = max(merged, key=lambda lines: weight(lines) - 2 * len(lines))
-        # A fragment of a long curve is no reading of it.
+        best = max((_merged(lines, seeds, found) for found in attempts), key=_merit)
+        if _is_lost(seeds, weight(best) - weight(lines)):
+            rows = _both_ways(_rows_within(picture, seeds, scale, search), read)
+            best = max(best, _merged(lines, seeds, rows), key=_merit)
         gain = weight(best) - weight(lines)
-        expected = sum(_fewest_letters(seed.box) for seed in seeds)
-        unread |= expected >= _A_FEW_WORDS and weight(seeds) + max(0, gain) < expected / 2
+        unread |= _is_lost(seeds, gain)
         # The parts of a curve may each have read the letter where they meet.
         joined = len(best) < len(lines) and gain > -2 and not {*best} <= {*lines}
         lines = best if gain > 1 or joined else lines
     return lines, unread
+
+
+def _merit(lines: list[Line]) -> float:
+    return weight(lines) - 2 * len(lines)
+
+
+def _is_lost(seeds: list[Line], gain: float) -> bool:
+    """A fragment of a long curve is no reading of it."""
+    expected = sum(_fewest_letters(seed.box) for seed in seeds)
+    return expected >= _A_FEW_WORDS and weight(seeds) + max(0, gain) < expected / 2
 
 
 def _suspects(lines: list[Line], scale: float) -> Iterator[list[Line]]:
@@ -129,29 +140,15 @@ def _share_a_circle(a: Box, b: Box) -> bool:
 def _attempts(
     picture: Picture, seeds: list[Line], scale: float, search: Search, read: Read
 ) -> Iterator[list[Line]]:
-    def follow(guess: Path, half: float) -> list[Curve]:
-        if not 16 < len(guess) < _LONGEST:
-            return []
-        grid = _band(guess, half, 1 / scale)
-        boxes = search(_sampled(picture, grid))
-        return [_curve(parts, grid, scale) for parts in _end_to_end(boxes)]
-
-    def both_ways(curves: list[Curve]) -> list[Line]:
-        found = read(list(curves))
-        doubtful = {x.box.turned_over(): x for x in found.values() if x.confidence < _WELL_READ}
-        for box, line in read(list(doubtful)).items():
-            if line.confidence > doubtful[box].confidence:
-                found[doubtful[box].box] = line
-        return list(found.values())
-
     cores = [_points(seed.box.core) for seed in seeds]
     outline = np.concatenate([_even(np.append(core, core[0])) for core in cores])
     hull = _points(cv2.convexHull(np.concatenate([seed.box.core for seed in seeds])))
     for points in (_on_one_circle(outline, _NEAR / scale), hull):
         for _ in range(2):  # the first search shows where the circle really is
             circle, radius = _circle(points, picture)
-            curves = follow(circle, min(radius, np.clip(0.4 * radius * scale, *_BAND) / scale))
-            yield (found := both_ways(curves))
+            half = min(radius, np.clip(0.4 * radius * scale, *_BAND) / scale)
+            curves = _follow(picture, circle, half, scale, search)
+            yield (found := _both_ways(curves, read))
             if not (legible := [x for x in found if x.confidence > 0.6 and len(x.text) > 3]):
                 break
             paths = np.concatenate([curve.path for curve in curves])
@@ -162,7 +159,38 @@ def _attempts(
                 return
     turn = np.exp(1j * seeds[0].box.angle)
     middle = _even(_middle([core / turn for core in cores], 12 / scale)[0] * turn)
-    yield both_ways(follow(_extended(middle, _BAND[0] / scale), _BAND[0] / scale))
+    half = _BAND[0] / scale
+    yield _both_ways(_follow(picture, _extended(middle, half), half, scale, search), read)
+
+
+def _rows_within(picture: Picture, seeds: list[Line], scale: float, search: Search) -> list[Curve]:
+    """Close, straight lines that the detector has run together also look bent. Look closer."""
+    turn = np.exp(1j * seeds[0].box.angle)
+    points = np.concatenate([_points(seed.box.core) for seed in seeds]) / turn
+    left, right, top, bottom = (f(x) for x in (points.real, points.imag) for f in (min, max))
+    room = _BAND[0] / scale / 2
+    middle = (np.arange(left - room, right + room) + 0.5j * (top + bottom)) * turn
+    half = (bottom - top) / 2 + room
+    closer = min(_CLOSER * scale, _CLOSE_SIDE / max(len(middle), 2 * half))
+    return _follow(picture, middle, half, closer, search)
+
+
+def _follow(
+    picture: Picture, guess: Path, half: float, scale: float, search: Search
+) -> list[Curve]:
+    if not 16 < len(guess) < _LONGEST:
+        return []
+    grid = _band(guess, half, 1 / scale)
+    return [_curve(parts, grid, scale) for parts in _end_to_end(search(_sampled(picture, grid)))]
+
+
+def _both_ways(curves: list[Curve], read: Read) -> list[Line]:
+    found = read(list(curves))
+    doubtful = {x.box.turned_over(): x for x in found.values() if x.confidence < _WELL_READ}
+    for box, line in read(list(doubtful)).items():
+        if line.confidence > doubtful[box].confidence:
+            found[doubtful[box].box] = line
+    return list(found.values())
 
 
 def _merged(lines: list[Line], seeds: list[Line], found: list[Line]) -> list[Line]:

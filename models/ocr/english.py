@@ -4,6 +4,7 @@ import re
 from importlib.metadata import distribution
 from pathlib import Path
 
+from memetag.models.ocr.lines import Line
 from memetag.models.runtime.once import once
 
 
@@ -20,3 +21,8 @@ def is_mostly_english(text: str, shortest: int = 4) -> bool:
     words = re.findall(r"[a-z]+", text.lower())
     known = (word for word in words if len(word) >= shortest and word in ranks())
     return 2 * sum(map(len, known)) > len(text.replace(" ", ""))
+
+
+def reads_as_english(line: Line) -> bool:
+    """Then it is neither mirrored nor upside down. In a confident reading, short words count."""
+    return is_mostly_english(line.text, shortest=2 if line.confidence > 0.92 else 4)

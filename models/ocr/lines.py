@@ -61,6 +61,10 @@ class Box:
     def turned_over(self) -> Self:
         return replace(self, angle=self.angle + math.pi)
 
+    def middle(self, heights: float) -> Self:
+        """At most this long. It is enough for a first look."""
+        return replace(self, length=min(self.length, heights * self.height))
+
     def strip(self, picture: Picture) -> Picture:
         return resize(self.cut_from(picture), self.strip_width, HEIGHT)
 
@@ -101,7 +105,8 @@ def weight(lines: Iterable[Line]) -> float:
 
 
 def padded(pixels: Picture, step: int) -> Picture:
-    return np.pad(pixels, ((0, 0), (0, -pixels.shape[1] % step), (0, 0)), constant_values=128)
+    right, grey = -pixels.shape[1] % step, (128, 128, 128)
+    return np.asarray(cv2.copyMakeBorder(pixels, 0, 0, 0, right, cv2.BORDER_CONSTANT, value=grey))
 
 
 def pieces(rest: Picture, step: int) -> list[Picture]:

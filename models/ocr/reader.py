@@ -8,6 +8,7 @@ from memetag.models.images.decoding import Picture
 from memetag.models.job import Stopwatch
 from memetag.models.ocr.curves import with_curves
 from memetag.models.ocr.detection import find_in_band, find_lines
+from memetag.models.ocr.english import reads_as_english
 from memetag.models.ocr.handwriting import with_handwriting
 from memetag.models.ocr.layout import SECONDS_FOR_EACH_LINE, in_reading_order
 from memetag.models.ocr.lines import HEIGHT, Afford, Box, LastFrame, Line, is_new, padded, pieces
@@ -19,7 +20,7 @@ from memetag.models.ocr.stacks import Stack, is_latin_column, with_stacks
 from memetag.models.runtime.device import Runtime, fingerprint
 from memetag.models.runtime.network import Array
 
-_READING = 6  # raise it when any step from a post's bytes to its text changes what is read
+_READING = 7  # raise it when any step from a post's bytes to its text changes what is read
 
 _CLASSIFIER_WIDTH = 192
 _SECONDS_FOR_EACH_LINE = 1e-3  # in the recogniser however short it is, or in the classifier
@@ -30,6 +31,7 @@ _LEGIBLE = 0.5  # PP-OCR's own bound on a line's mean confidence
 _TINY = 16  # a line's height in the picture
 _SURE = 0.9
 _SURELY_UPRIGHT = 0.97  # read upside down, a line can still reach 0.9
+_PROBE, _HOPEFUL = 5, 0.75  # the heights of a turned line that are read first, and what they need
 
 
 class Ocr:
@@ -137,13 +139,16 @@ class Ocr:
         doubtful = [
             line
             for line in lines
-            if line.confidence < _SURELY_UPRIGHT
+            if _may_be_upside_down(line)
             and afford(line.box.cutting_seconds + _SECONDS_FOR_EACH_LINE)
         ]
         starts = (line.box.strip(picture)[:, :_CLASSIFIER_WIDTH] for line in doubtful)
         chances = self._networks.classifier([padded(x, _CLASSIFIER_WIDTH) for x in starts])
         suspects = [line for line, (_, over) in zip(doubtful, chances, strict=True) if over > 0.5]
-        turned = self._turned(picture, suspects, afford, by=0.02)
+        parts = {line.box.turned_over().middle(_PROBE): line for line in suspects}
+        probes = self._read(picture, list(parts), afford, low=True)
+        hopeful = [parts[part] for part, probe in probes.items() if probe.confidence > _HOPEFUL]
+        turned = self._turned(picture, hopeful, afford, by=0.02)
         # Capitals can read well either way ("NOW" and "MON"), and then follow their neighbours.
         if any(len(line.text) > 5 and line.confidence > 0.95 for line in turned.values()):
             turned |= self._turned(
@@ -164,6 +169,12 @@ class Ocr:
 
 def _read_seconds(box: Box) -> float:
     return _SECONDS_FOR_EACH_LINE + HEIGHT * box.strip_width * _SECONDS_FOR_EACH_PIXEL
+
+
+def _may_be_upside_down(line: Line) -> bool:
+    """Not a faint box, nor one with no room for a word: most are textures."""
+    word = line.box.score > 0.6 and line.box.length > 1.2 * line.box.height
+    return word and line.confidence < _SURELY_UPRIGHT and not reads_as_english(line)
 
 
 def _is_a_mark(line: Line) -> bool:

@@ -34,7 +34,7 @@ def spell(
             if spaces[step] > _SPACE_FOR_A_MARK.get(character, 1):
                 character = " "
             gap = max(spaces[last + 1 : step], default=0)
-            if text and gap > _least_space(text[-1], character):
+            if text and gap > _SPACE_BETWEEN_LETTERS and gap > _least_space(text[-1], character):
                 text += " "
             text, last = text + character, step
         words += text.split()

@@ -105,8 +105,15 @@ def with_stacks(
             lines = [x for x in lines if x not in inside]
             lines.append(Line(box=box, text=text, confidence=confidence))
         else:
-            unread |= sum(len(x.text) == 1 for x in pieces) >= 8
+            unread |= _are_words(columns)
     return lines, unread
+
+
+def _are_words(columns: list[_Column]) -> bool:
+    """A keyboard has short columns, and a pattern of rings is not clearly letters."""
+    clear = [sum(len(x.text) == 1 and x.box.score > 0.62 for x in c.pieces) for c in columns]
+    longest = max(sum(has_case(c) for x in column.pieces for c in x.text) for column in columns)
+    return sum(clear) >= 8 and longest >= 4
 
 
 def _are_sideways(columns: list[_Column], words: list[Line]) -> bool:

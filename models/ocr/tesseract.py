@@ -4,7 +4,8 @@ import asyncio
 import logging
 import shutil
 import tempfile
-from collections import defaultdict, deque
+import threading
+from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -21,6 +22,8 @@ _CHANNEL, _PACKAGE = "conda-forge", "linux-64/tesseract-5.5.3-h7618cdf_0.conda"
 _SHA256 = "62ccb114986026a75329b3060f1a77327a699644c8fb5aed322c14fd949b5273"
 # It writes marks of direction, the micro sign for mu, and Thai's sara am in two parts.
 _RESPELLED = {"\u200e": "", "\u200f": "", "\u00b5": "\u03bc", "\u0e4d\u0e32": "\u0e33"}
+_RESPELLED |= dict.fromkeys(map(chr, range(0x64B, 0x653)), "")  # specks pass for Arabic vowels
+_MOST_IDLE = 16  # engines. The one that has been idle longest is freed.
 
 log = logging.getLogger(__name__)
 
@@ -32,21 +35,13 @@ class Tesseract:
         files = sorted({f"{name}.traineddata" for name in languages})
         name = fingerprint(_SHA256, files)
         self._folder = runtime.converted(f"tessdata-{name}", partial(_fetch, files))
-        self._idle: dict[str, deque[tesserocr.PyTessBaseAPI]] = defaultdict(deque)
+        self._idle: deque[tuple[str, tesserocr.PyTessBaseAPI]] = deque(maxlen=_MOST_IDLE)
+        self._lock = threading.Lock()
         self.fingerprint = fingerprint(name, tesserocr.tesseract_version().split()[1])
 
     def read(self, ink: Array, language: str) -> tuple[str, float]:
         """One line of black on white, in logical order, and the mean confidence in it."""
-        try:
-            engine = self._idle[language].pop()
-        except IndexError:
-            engine = tesserocr.PyTessBaseAPI(
-                str(self._folder),
-                language,
-                psm=tesserocr.PSM.RAW_LINE,
-                oem=tesserocr.OEM.LSTM_ONLY,
-                variables={"invert_threshold": "0", "user_defined_dpi": "300"},
-            )
+        engine = self._engine(language)
         height, width = ink.shape
         engine.SetImageBytes(ink.tobytes(), width, height, 1, width)
         text = " ".join(engine.GetUTF8Text().split())
@@ -54,9 +49,23 @@ class Tesseract:
             text = text.replace(written, usual)
         words = engine.MapWordConfidences() if text else []
         engine.Clear()
-        self._idle[language].append(engine)
+        with self._lock:
+            self._idle.appendleft((language, engine))
         letters = sum(len(word) for word, _ in words)
         return text, sum(len(word) * percent for word, percent in words) / max(1, 100 * letters)
+
+    def _engine(self, language: str) -> tesserocr.PyTessBaseAPI:
+        with self._lock:
+            if idle := next((pair for pair in self._idle if pair[0] == language), None):
+                self._idle.remove(idle)
+                return idle[1]
+        return tesserocr.PyTessBaseAPI(
+            str(self._folder),
+            language,
+            psm=tesserocr.PSM.RAW_LINE,
+            oem=tesserocr.OEM.LSTM_ONLY,
+            variables={"invert_threshold": "0", "user_defined_dpi": "300"},
+        )
 
 
 def _fetch(files: list[str], folder: Path) -> None:
