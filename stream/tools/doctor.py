@@ -11,13 +11,14 @@ from redis.exceptions import AuthenticationError, ResponseError
 from memetag.models.bundles.registry import Registry, chosen_bundle
 from memetag.models.errors import BadPost, MemetagError, SetupError
 from memetag.models.job import Job
-from memetag.models.policy import Policy
+from memetag.models.opinion.trial import try_endpoint
 from memetag.models.post import Content
+from memetag.models.verdict import Judge
 from memetag.stream.inference import cache
 from memetag.stream.kafka import clients
 from memetag.stream.kafka.clients import check_brokers
 from memetag.stream.kafka.topics import Topic, describe_topics, holds_images, size_limit
-from memetag.stream.settings import TopicSettings, WorkerSettings
+from memetag.stream.settings import TopicSettings, WorkerSettings, in_clear
 from memetag.stream.tools.path_checks import Level, Remark, check_paths
 from memetag.stream.wire.codecs import Codec
 
@@ -41,6 +42,7 @@ def examine(settings: WorkerSettings, canary: bytes | None) -> Iterator[tuple[Le
         "registry": _registry,
         "bundle": _bundle,
         "policy": _policy,
+        "opinion": _second_opinion,
         "device": _device,
     }
     if canary:
@@ -202,13 +204,24 @@ def _bundle(settings: WorkerSettings) -> Iterator[Remark]:
 
 
 def _policy(settings: WorkerSettings) -> Iterator[Remark]:
-    policy = Policy.of(settings, chosen_bundle(settings).manifest.thresholds)
+    policy = Judge.of(chosen_bundle(settings), settings).policy
     limits = [
         f"{action} {score} from {threshold:.3g}"
         for action, thresholds in (("review", policy.review), ("block", policy.block))
         for score, threshold in thresholds.items()
     ]
     yield "ok", ", ".join(limits if policy.block else [*limits, "never block"])
+
+
+def _second_opinion(settings: WorkerSettings) -> Iterator[Remark]:
+    if not (url := settings.second_opinion_url):
+        return
+    answer, seconds = asyncio.run(try_endpoint(settings))
+    gives = f"gives a harmless sample a chance of {answer.chance:g}, in {seconds:.1f} s"
+    level: Level = "ok" if answer.chance < 0.5 else "warning"
+    yield level, f"{settings.second_opinion_model} at {url} {gives}"
+    if in_clear(url):
+        yield "warning", "pictures and any key travel unencrypted. Use https."
 
 
 def _device(settings: WorkerSettings) -> Iterator[Remark]:
