@@ -23,7 +23,7 @@ from kafka_rig import WebServer
 def message_class(name, *files):
     """Each file is a FileDescriptorProto in text format, and stands after those that it imports."""
     pool = descriptor_pool.DescriptorPool()
-    for known in ("timestamp", "struct", "wrappers"):
+    for known in ("any", "timestamp", "struct", "wrappers"):
         file = descriptor_pool.Default().FindFileByName(f"google/protobuf/{known}.proto")
         pool.AddSerializedFile(file.serialized_pb)
     for file in files:

@@ -8,12 +8,7 @@ from pydantic_settings import NoDecode
 
 from memetag.models.settings import Settings
 from memetag.stream.settings.oauth import OAuthSettings
-from memetag.stream.settings.values import (
-    Seconds,
-    Url,
-    in_clear,
-    is_address,
-)
+from memetag.stream.settings.values import Seconds, Url, in_clear, is_address
 
 _STEP = r"(\*|(?!\s|-\d+(\.|$))[^.*\[\]]+(?<!\s))"
 _PATH = re.compile(rf"(?![$/]){_STEP}(\.{_STEP})*")

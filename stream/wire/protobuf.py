@@ -1,21 +1,24 @@
-"""A Protobuf message, as a JSON document with the field names of its .proto file."""
+"""Protobuf, read by Google's parser within a budget, in its JSON mapping.
+
+Confluent's deserializer needs a class compiled from the .proto file, which a worker lacks.
+"""
 
 import base64
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 # For the imports that a registry takes for granted: it puts them in the default pool.
 import confluent_kafka.schema_registry.protobuf  # noqa: F401
-from google.protobuf import descriptor_pool
-from google.protobuf.descriptor import Descriptor, FieldDescriptor
+from google.protobuf import descriptor_pool, json_format
+from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
-from google.protobuf.message import DecodeError
+from google.protobuf.internal.decoder import _DecodeVarint
 from google.protobuf.message_factory import GetMessageClass
-from pydantic import JsonValue
 
-from memetag.stream.wire.binary import Cursor, as_base64, finite, invalid, text, timestamp
+from memetag.stream.wire.binary import Budget, invalid
 
-_VARINT, _FIXED64, _SIZED, _GROUP, _GROUP_END, _FIXED32 = range(6)
+_VARINT, _FIXED64, _SIZED, _GROUP, _GROUP_END = range(5)
 _TEXT = (FieldDescriptor.TYPE_STRING, FieldDescriptor.TYPE_BYTES)
 _ROOT = "<post>"  # no import can name it
 
@@ -41,15 +44,10 @@ class ProtobufReader:
         add(_ROOT)
         self._pool, self._file = pool, added[_ROOT]
 
-    def read(self, cursor: Cursor, indexes: list[int]) -> JsonValue:
-        descriptor, data = self._message_at(indexes), cursor.rest()
-        # First without parsing: two bytes of the record can become a message of hundreds.
-        _count(Cursor(data), descriptor, len(data), 0)
-        try:
-            message = GetMessageClass(descriptor).FromString(bytes(data))
-        except DecodeError:
-            raise invalid(f"it is not a valid {descriptor.name}") from None
-        return _document(message, cursor, 0)
+    def read(self, data: bytes, indexes: list[int]) -> object:
+        descriptor = self._message_at(indexes)
+        _count(memoryview(data), descriptor, Budget(len(data)))
+        return _PRINTER._MessageToJsonObject(GetMessageClass(descriptor).FromString(data))
 
     def _message_at(self, indexes: list[int]) -> Any:
         names, messages = [self._file.package], self._file.message_type
@@ -61,83 +59,57 @@ class ProtobufReader:
         return self._pool.FindMessageTypeByName(".".join(filter(None, names)))
 
 
-def _count(cursor: Cursor, descriptor: Descriptor | None, end: int, depth: int) -> None:
-    """Count a message's values, up to `end` or the end of its group."""
-    cursor.count(depth, len(descriptor.fields) if descriptor else 0)  # it has room for each
-    while cursor.at < end:
-        cursor.count(depth)
-        number, wire = divmod(cursor.unsigned(), 8)
-        field = _field(descriptor, number)
-        inner = field.message_type if field else None
+def _count(data: memoryview, descriptor: Any, budget: Budget) -> int:
+    """Spend what parsing the message would make. Gives its length.
+
+    The parser limits only depth: two bytes of a record can become a message of hundreds.
+    """
+    budget.spend(len(descriptor.fields) if descriptor else 0)  # it has room for each
+    at = 0
+    while at < len(data):
+        budget.spend(1)
+        tag, at = _DecodeVarint(data, at)
+        field, wire = _field(descriptor, tag >> 3), tag & 7
+        inner = field and field.message_type
         if wire == _SIZED:
-            size = cursor.unsigned()
+            size, at = _DecodeVarint(data, at)
             if inner:
-                _count(cursor, inner, cursor.at + size, depth + 1)
-                continue
-            if field and field.type not in _TEXT:
-                cursor.count(depth, size // 10)  # packed numbers, at least this many
-            cursor.take(size)
+                _count(data[at : at + size], inner, budget)
+            elif field and field.type not in _TEXT:
+                budget.spend(size // 4)  # packed numbers
+            at += size
         elif wire == _VARINT:
-            cursor.unsigned()
+            _, at = _DecodeVarint(data, at)
         elif wire == _GROUP:
-            _count(cursor, inner, end, depth + 1)
+            at += _count(data[at:], inner, budget)
         elif wire == _GROUP_END:
-            return
+            break
         else:
-            cursor.take(8 if wire == _FIXED64 else 4)
+            at += 8 if wire == _FIXED64 else 4
+    return at
 
 
 def _field(descriptor: Any, number: int) -> Any:
     """None for one that the schema lacks, which the parser keeps as bytes."""
-    if not descriptor or number >= 2**29:
-        return None
-    try:
-        known = descriptor.fields_by_number.get(number)
-        return known or descriptor.file.pool.FindExtensionByNumber(descriptor, number)
-    except KeyError:
-        return None
+    with suppress(KeyError):
+        return descriptor and (
+            descriptor.fields_by_number.get(number)
+            or descriptor.file.pool.FindExtensionByNumber(descriptor, number)
+        )
+    return None
 
 
-def _document(message: Any, cursor: Cursor, depth: int) -> JsonValue:
-    """Every field is there, so a path tells an empty list from a wrong name."""
-    fields: dict[str, JsonValue] = {}
-    cursor.count(depth, len(message.DESCRIPTOR.fields))
-    for field in message.DESCRIPTOR.fields:
-        value, inner = getattr(message, field.name), field.message_type
-        if not field.is_repeated:
-            unset = field.has_presence and not message.HasField(field.name)
-            fields[field.name] = None if unset else _value(value, field, cursor, depth)
-            continue
-        cursor.count(depth, len(value))
-        if inner and inner.GetOptions().map_entry:
-            item = inner.fields_by_name["value"]
-            # Sorted, since the order of a map differs from one process to the next.
-            fields[field.name] = {
-                str(key): _value(value[key], item, cursor, depth + 1) for key in sorted(value)
-            }
-        else:
-            fields[field.name] = [_value(each, field, cursor, depth + 1) for each in value]
-    return _unwrapped(message, fields)
+class _Printer(json_format._Printer):  # type: ignore[misc]
+    """`MessageToDict` fails a whole post for an `Any` of unknown type or a time out of range."""
+
+    def _GenericMessageToJsonObject(self, message: Any) -> Any:
+        if message.DESCRIPTOR.name == "Timestamp":
+            with suppress(ValueError):
+                return message.ToJsonString()
+        return self._RegularMessageToJsonObject(message, {})
+
+    _AnyMessageToJsonObject = _GenericMessageToJsonObject
 
 
-def _value(value: Any, field: Any, cursor: Cursor, depth: int) -> JsonValue:
-    if field.message_type:
-        return _document(value, cursor, depth + 1)
-    if field.enum_type and (known := field.enum_type.values_by_number.get(value)):
-        return str(known.name)
-    if isinstance(value, bytes):  # so is a string of proto2 that is not UTF-8
-        return as_base64(value) if field.type == FieldDescriptor.TYPE_BYTES else text(value)
-    return finite(value) if isinstance(value, float) else value
-
-
-def _unwrapped(message: Any, fields: dict[str, JsonValue]) -> JsonValue:
-    """Google's well-known types are the values that they stand for."""
-    match message.DESCRIPTOR.full_name.partition("google.protobuf.")[::2]:
-        case "", "Timestamp":
-            return timestamp(message.seconds * 10**6 + message.nanos // 1000)
-        case "", "Value":
-            kind = message.WhichOneof("kind")
-            return None if kind == "null_value" else fields.get(kind)
-        case "", name if name == "Struct" or name.endswith("Value"):  # ListValue and the wrappers
-            return next(iter(fields.values()), None)
-    return fields
+# With empty lists, so that a path tells a post with no images from a wrong name.
+_PRINTER = _Printer(preserving_proto_field_name=True, always_print_fields_with_no_presence=True)

@@ -1,13 +1,18 @@
 """Schemas from a Schema Registry, through Confluent's client. It needs the extra."""
 
 import asyncio
+import io
+import struct
 import time
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 from uuid import UUID
 
 from cachetools import TTLCache
 from confluent_kafka.schema_registry import AsyncSchemaRegistryClient, Schema, SchemaRegistryError
+from confluent_kafka.schema_registry.common.serde import SchemaId
+from confluent_kafka.serialization import SerializationError
 
 from memetag.models.errors import BadPost, SetupError
 from memetag.stream import tokens
@@ -15,6 +20,7 @@ from memetag.stream.settings import WireSettings
 from memetag.stream.wire.avro import AvroReader
 from memetag.stream.wire.protobuf import ProtobufReader
 
+_FRAME_BYTES = 128  # Confluent would read an endless number in a frame, in quadratic time
 _ANSWER_SECONDS = 5
 _SPREAD_SECONDS = 2  # for a new schema to reach every node of the registry
 _BAD_IDS, _BAD_ID_SECONDS = 1024, 10
@@ -39,9 +45,9 @@ class Schemas:
                 f"Cannot load the Schema Registry's TLS files ({error}): check that they are PEM."
             ) from error
 
-    async def reader(self, id: int | UUID, posted_at: datetime | None) -> Reader:
+    async def reader(self, framed: bytes, posted_at: datetime | None) -> Reader:
         """Raises BadPost if the registry has no such schema, or it is of no use."""
-        if id not in self._readers:
+        if (id := _schema_id(framed)) not in self._readers:
             if bad := self._bad.get(id):
                 raise BadPost(*bad)
             try:
@@ -51,11 +57,17 @@ class Schemas:
                 raise
         return self._readers[id]
 
+    def message(self, framed: bytes) -> tuple[list[int], int]:
+        """Which message of a .proto file the frame names, outermost first, and its length."""
+        frame = SchemaId(self._format.upper())
+        length = frame.from_bytes(io.BytesIO(framed[:_FRAME_BYTES])).tell()
+        return frame.message_indexes or [], length
+
     async def check(self) -> None:
         await self._ask(self._client.get_subjects(limit=1))
 
     async def _load(self, id: int | UUID, posted_at: datetime | None) -> Reader:
-        # Or it would keep an empty answer for good.
+        # The client would keep a proxy's empty answer as the schema, for good.
         await self._client.clear_caches()  # type: ignore[no-untyped-call]
         schema = await self._by_id(id)
         if not schema and posted_at and abs(time.time() - posted_at.timestamp()) < _SPREAD_SECONDS:
@@ -124,6 +136,18 @@ class Schemas:
 
     def _failure(self, problem: str, fix: str) -> SetupError:
         return SetupError(f"The Schema Registry at {self._url} {problem}: check {fix}.")
+
+
+def _schema_id(framed: bytes) -> int | UUID:
+    frame = SchemaId("AVRO")  # every format's frame opens as Avro's does
+    with suppress(SerializationError, ValueError, struct.error):
+        frame.from_bytes(io.BytesIO(framed))
+    if frame.guid:
+        return frame.guid
+    # A registry's ids are positive and of 32 bits. It may answer another as it does in an outage.
+    if frame.id and frame.id < 2**31:
+        return frame.id
+    raise BadPost("unknown_schema", "The post's frame holds no schema id.")
 
 
 def _config(settings: WireSettings) -> dict[str, Any]:

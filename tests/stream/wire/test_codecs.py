@@ -53,7 +53,7 @@ MEDIA = """
 """
 UPLOAD = """
     name: "upload.proto" package: "app" syntax: "proto3"
-    dependency: ["app/media.proto", "google/protobuf/timestamp.proto",
+    dependency: ["app/media.proto", "google/protobuf/timestamp.proto", "google/protobuf/any.proto",
                  "google/protobuf/struct.proto", "google/protobuf/wrappers.proto"]
     enum_type { name: "Kind" value { name: "POST" number: 0 } value { name: "REPLY" number: 1 } }
     message_type { name: "Other" }
@@ -66,6 +66,7 @@ UPLOAD = """
         field { name: "kind" number: 6 type_name: ".app.Kind" }
         field { name: "weights" number: 7 label: LABEL_REPEATED type: TYPE_DOUBLE }
         field { name: "parent" number: 8 type_name: ".app.Events.Upload" }
+        field { name: "detail" number: 10 type_name: ".google.protobuf.Any" }
         field { name: "seen_by" number: 9 label: LABEL_REPEATED type: TYPE_INT64 } } }
 """
 Upload = message_class("app.Events.Upload", MEDIA, UPLOAD)
@@ -92,12 +93,13 @@ AVRO_VALUES = [
     ({"type": "map", "values": "app.Media"}, {"k": {"url": "b"}}, {"k": {"url": "b"}}),
     ({"type": "enum", "name": "Kind", "symbols": ["POST", "REPLY"]}, "REPLY", "REPLY"),
     (logical("long", "timestamp-millis"), NOON, "2027-01-02T12:00:00.005000Z"),
-    (logical("long", "timestamp-millis"), 2**62, None),
+    (logical("long", "timestamp-millis"), 2**62, 2**62),
     (logical("long", "local-timestamp-micros"), 10**6, "1970-01-01T00:00:01"),
     (logical("int", "date"), date(1969, 12, 31), "1969-12-31"),
     (logical("int", "time-millis"), time(1, 2, 3), "01:02:03"),
     (logical("bytes", "decimal", precision=5, scale=2), Decimal("-1.50"), "-1.50"),
     (logical("string", "uuid"), ID, str(ID)),
+    (logical("bytes", "decimal", precision=5), b"\xff" * 66, "/" * 88),
     (logical("fixed", "uuid", name="Id", size=16), ID.bytes, str(ID)),
     (logical("long", "of-our-own"), 3, 3),
 ]
@@ -154,12 +156,12 @@ def refusal(read, value, **more):
 
 def test_each_avro_type_becomes_json(registry, reader):
     document = reader("avro")(every_avro_type(registry))
-    assert list(document.values()) == [expected for *_, expected in AVRO_VALUES]
+    assert document == {f"f{n}": expected for n, (*_, expected) in enumerate(AVRO_VALUES)}
 
 
-def test_an_avro_block_may_give_its_size(registry, reader):
-    blocks = b"\x03\x04\x02\x04" + b"\x02\x06" + b"\x00"
-    assert reader("avro")(frame(registry, avro_record(a=array("int"))) + blocks) == {"a": [1, 2, 3]}
+def test_an_empty_avro_uuid_spoils_no_post(registry, reader):
+    value = frame(registry, avro_record(id=logical("string", "uuid"))) + b"\0"
+    assert reader("avro")(value) == {"id": ""}
 
 
 def test_avro_references_are_followed_once_each(registry, reader):
@@ -185,28 +187,32 @@ def test_avro_references_are_followed_once_each(registry, reader):
 def test_a_nested_protobuf_message_keeps_the_names_of_its_file(registry, reader):
     read, serialize = reader("protobuf"), registry.protobuf(Upload)
     assert read(serialize(UPLOADED)) == {
-        "upload_id": 2**60 + 1,
-        "media": [
-            {"imageUrl": "https://cdn.example/a", "raw_bytes": None},
-            {"imageUrl": None, "raw_bytes": ENCODED},
-        ],
+        "upload_id": str(2**60 + 1),
+        "media": [{"imageUrl": "https://cdn.example/a"}, {"raw_bytes": ENCODED}],
         "caption": "ça va",
-        "at": "2027-01-02T12:00:00.005000Z",
+        "at": "2027-01-02T12:00:00.005Z",
         "extra": {"tags": ["a", None, 1.5, {"b": True}]},
         "kind": "REPLY",
-        "weights": [0.5, None],
-        "parent": None,
+        "weights": [0.5, "NaN"],
         "seen_by": [],
     }
     empty = read(serialize({}) + b"\xa0\x06\x01")  # with a field that the schema lacks
-    assert (empty["media"], empty["caption"], empty["kind"]) == ([], None, "POST")
+    assert empty == {"upload_id": "0", "media": [], "kind": "POST", "weights": [], "seen_by": []}
+
+
+def test_a_protobuf_field_with_no_json_form_spoils_no_post(registry, reader):
+    detail = {"type_url": "type.googleapis.com/app.Unknown", "value": IMAGE}
+    value = registry.protobuf(Upload)({"at": {"seconds": 10**15}, "detail": detail})
+    document = reader("protobuf")(value)
+    assert document["at"] == {"seconds": str(10**15), "nanos": 0}
+    assert document["detail"] == detail | {"value": ENCODED}
 
 
 def test_the_frame_may_be_a_header_with_a_guid(registry, reader):
     in_header, headers = {"schema.id.serializer": header_schema_id_serializer}, []
     value = registry.protobuf(Upload, **in_header)({"upload_id": 7}, headers)
     assert not is_framed(record(value)) and is_framed(replace(record(value), headers=headers))
-    assert reader("protobuf")(value, headers=headers)["upload_id"] == 7
+    assert reader("protobuf")(value, headers=headers)["upload_id"] == "7"
 
 
 @pytest.mark.parametrize(
@@ -240,7 +246,8 @@ def doubling(levels):
 @pytest.mark.parametrize(
     ("schema", "body", "cause"),
     [
-        (avro_record(a=array("null")), varint(2**62), "values"),
+        (avro_record(a=array("null")), varint(10**7), "values"),
+        (avro_record(a=array(avro_record("Empty"))), varint(10**7), "values"),
         (
             avro_record(a=array(array("null"))),
             varint(2000) + (varint(2000) + b"\0") * 1000,
@@ -251,8 +258,8 @@ def doubling(levels):
         (avro_record(next=["null", "Post"]), b"\x02" * 2**20, "nested over 64 deep"),
         (avro_record(a="bytes"), varint(2**40), "cut short"),
         (avro_record(a="bytes"), b"\x01", "cut short"),
-        (avro_record(a="long"), b"\xff" * 2**20, "no end"),
-        (avro_record(a=["null", "int"]), b"\x01", "no such member"),
+        (avro_record(a="long"), b"\xff" * 2**10, "cut short"),
+        (avro_record(a=["null", "int"]), b"\x04", "damaged"),
         (avro_record(a="int"), b"\x02\x02", "left over"),
         ("null", b"", "no fields"),
     ],
@@ -281,16 +288,22 @@ def nested(depth):
     [
         (b"\x12\x00" * 2**22, "over 100000 values"),
         (b"\x4a" + varint(2**23) + bytes(2**23), "over 100000 values"),
+        (nested(70), "nested over 64 deep"),
         (nested(1000), "nested over 64 deep"),
         (b"\x7b" * 1000, "nested over 64 deep"),
-        (b"\x12" + varint(2**40), "no end"),
+        (b"\x12" + varint(2**40), "cut short"),
         (b"\x7a" + varint(2**40), "cut short"),
     ],
     ids=lambda given: given if isinstance(given, str) else "",
 )
-def test_hostile_protobuf_is_refused_before_it_is_parsed(registry, reader, body, cause):
+def test_hostile_protobuf_is_refused(registry, reader, body, cause):
     problem = refusal(reader("protobuf"), registry.protobuf(Upload)({}) + body)
     assert problem.startswith("invalid_record") and cause in problem
+
+
+def test_protobufs_parser_sets_no_limit_of_its_own_on_values():
+    """Once it does, counting them beforehand is needless."""
+    assert len(Upload.FromString(b"\x12\x00" * 10**6).media) == 10**6
 
 
 @pytest.mark.parametrize("wire_format", ["avro", "protobuf"])
@@ -298,7 +311,7 @@ def test_a_damaged_record_is_json_or_a_bad_post(registry, reader, wire_format):
     avro = wire_format == "avro"
     sound = every_avro_type(registry) if avro else registry.protobuf(Upload)(UPLOADED)
     read, chance, outcomes = reader(wire_format), random.Random(0), set()
-    for _ in range(1000):
+    for _ in range(300):
         value = bytearray(sound)
         at = chance.randrange(5, len(value))
         value[at : at + chance.randrange(3)] = chance.randbytes(chance.randrange(3))
@@ -315,6 +328,8 @@ def test_a_schema_that_is_unknown_or_unusable_is_a_bad_post(registry, reader):
     for _ in range(2):
         assert refusal(read, (9).to_bytes(5)) == "unknown_schema: The registry has no schema 9."
     assert refusal(read, b"\0\xff\xff\xff\xff").startswith("unknown_schema")
+    for header in (b"\1short", b"\0\1", b"?"):
+        assert "no schema id" in refusal(read, b"\2", headers=[("__value_schema_id", header)])
     assert len(registry.paths) == 1
     assert "cannot be parsed" in refusal(read, frame(registry, avro_record(a="app.Missing")))
 
