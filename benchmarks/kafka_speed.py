@@ -81,7 +81,7 @@ def measure(
             rig.judge(plain_picture(), partition=partition)
         family, sent, arrived = worker.family(), {}, {}
         stages, cpu, started = _stage_seconds(worker), _cpu_seconds(family), time.monotonic()
-        with _peak_bytes(family, threads) as peak:
+        with peak_bytes(family, threads) as peak:
             reading = None if mode == "alone" else threads.submit(rig.arrivals, len(images))
             for n, (id, image) in enumerate(images.items()):
                 if rate:
@@ -166,7 +166,7 @@ async def _bare_loop(rig: Rig, count: int) -> tuple[float, float]:
 
 
 @contextmanager
-def _peak_bytes(family: list[psutil.Process], threads: ThreadPoolExecutor) -> Iterator[list[int]]:
+def peak_bytes(family: list[psutil.Process], threads: ThreadPoolExecutor) -> Iterator[list[int]]:
     """Yields a list, whose one item is the most that the processes held together."""
     peak, done = [0], Event()
 

@@ -89,12 +89,13 @@ async def _start(
     replica = LoggedReplica(settings, outbox)
     if settings.use_bank:
         await _prepare_bank(settings)
-        await _prepare_window(settings)
+        if settings.revises:
+            await _prepare_window(settings)
+            replica.topic_id = await bank_id(settings)
         reader = new_consumer(
             settings, auto_offset_reset="earliest", metadata_max_age_ms=METADATA_MS
         )
         await monitor.check_topics(await _started(reader, resources))
-        replica.topic_id = await bank_id(reader, settings)
         tasks.create_task(replica.run(reader))
 
     log.info("Metrics and probes are on http://%s. Loading the models", address)
@@ -160,7 +161,7 @@ async def _prepare_bank(settings: WorkerSettings) -> None:
 
 async def _prepare_window(settings: WorkerSettings) -> None:
     try:
-        await _create(settings, [settings.window] if settings.revises else [])
+        await _create(settings, [settings.window])
     except SetupError as error:
         fix = "If it exists, grant access to it. --revision-hours 0 runs without it."
         raise SetupError(f"{error} {fix}") from error

@@ -22,7 +22,6 @@ from memetag.stream.cases.findings import Kept
 from memetag.stream.cases.index import Index, Rows, rows_of
 from memetag.stream.kafka.clients import new_consumer, new_producer
 from memetag.stream.kafka.group import topic_ids
-from memetag.stream.kafka.hooks import KafkaConsumer
 from memetag.stream.kafka.outbox import Outbox
 from memetag.stream.kafka.topics import partitions_of
 from memetag.stream.settings import KafkaSettings
@@ -173,25 +172,22 @@ class Window:
 
 async def held(settings: KafkaSettings) -> dict[str, Hold]:
     """The entries whose revisions wait for an operator. It needs no worker."""
-    async with Window(settings, await _bank_id(settings)).opened() as window:
+    await partitions_of(settings, [settings.window])
+    async with Window(settings, await bank_id(settings)).opened() as window:
         await window.catch_up()
         return {key: hold for key, hold in window.held.items() if key not in window.released}
 
 
 async def release(settings: KafkaSettings, entry: str) -> None:
-    key = (await _bank_id(settings)).encode()
+    key = (await bank_id(settings)).encode()
     async with new_producer(settings) as producer:
         await Outbox(producer, settings).window([(key, entry.encode(), [(_RELEASE, b"")])])
 
 
-async def _bank_id(settings: KafkaSettings) -> str:
-    await partitions_of(settings, [settings.bank_topic, settings.window])
-    async with new_consumer(settings) as consumer:
-        return await bank_id(consumer, settings)
-
-
-async def bank_id(consumer: KafkaConsumer, settings: KafkaSettings) -> str:
+async def bank_id(settings: KafkaSettings) -> str:
     name = settings.bank_topic
-    while name not in (ids := await topic_ids(consumer, [name]) or {}):  # noqa: ASYNC110
-        await asyncio.sleep(0.2)
+    async with new_consumer(settings) as consumer:
+        while name not in (ids := await topic_ids(consumer, [name]) or {}):
+            await partitions_of(settings, [name])  # raises, unless a broker is only slow to hear
+            await asyncio.sleep(0.2)
     return ids[name]
