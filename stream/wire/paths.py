@@ -37,7 +37,8 @@ class FieldPath:
 
     def find(self, document: JsonValue) -> Found:
         found = Found()
-        self._walk(document, 0, (), found)
+        if not isinstance(document, dict) or self._steps[0] in document or self._steps[0] == "*":
+            self._walk(document, 0, (), found)
         return found
 
     def _walk(self, node: JsonValue, start: int, item: Item, found: Found) -> None:

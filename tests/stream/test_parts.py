@@ -286,3 +286,21 @@ async def test_a_path_that_takes_one_item_does_not_allow_the_rest():
         assert (two["decision"], two["unexamined"]) == ("review", ["parts"])
         await worker.decide(**two | {"decision": "allow"})
         assert decisions(await worker.judge(post(b"fine", b"other"))) == ["review"]
+
+
+@in_a_loop
+async def test_a_post_of_large_heavy_links_leaves_memory_for_others(host, monkeypatch, tmp_path):
+    monkeypatch.setattr(parts, "MAX_IMAGE_BYTES", size := 1000)
+    monkeypatch.setattr(parts, "_IMAGE_BYTES_IN_HAND", 2 * size)
+    monkeypatch.setattr(parts, "_IMAGE_BYTES_FOR_EACH_THREAD", 0)
+    names = list(map(str, range(MAX_PARTS)))
+    host |= {name: f"heavy 1 await {tmp_path}/go {name}|".encode().ljust(size) for name in names}
+    async with running(url_hosts="cdn.invalid") as worker:
+        await worker.deliver(worker.record(post(*names)))
+        await until(lambda: len(host.asked) == MAX_PARTS)
+        async with asyncio.timeout(60):
+            await worker.deliver(worker.record(b"ordinary"))
+        await until(worker.verdicts)
+        (tmp_path / "go").touch()
+        await until(lambda: not worker.ledger.unfinished())
+        assert [len(verdict["parts"]) for verdict in worker.verdicts()] == [1, MAX_PARTS]
