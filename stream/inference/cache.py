@@ -24,6 +24,8 @@ from memetag.stream.inference.model_process import LoadedBundle
 from memetag.stream.settings import RedisSettings
 
 TIMEOUT_SECONDS = 1.0
+# A cluster's client looks for a silent node's successor only if its own timeout comes first.
+_NODE_SECONDS = TIMEOUT_SECONDS / 2
 REST_SECONDS = 5.0  # after a failure, so that a dead Redis costs one timeout and not one a post
 FAILURES = (RedisError, RedisClusterException, OSError)
 _BATCH = 256
@@ -52,7 +54,7 @@ class Connection:
             ) from None
         self.given = self._server.connection_pool.connection_kwargs  # the URL's parts
 
-    async def client(self) -> Client:
+    async def client(self, node_seconds: float = 5) -> Client:
         """It and its commands raise FAILURES. In a cluster, a command's keys must share a slot."""
         if self._client is None:
             try:
@@ -62,13 +64,16 @@ class Connection:
                 self._client = self._server
             except ClusterCrossSlotError:
                 await self._server.aclose()
-                self._client = self._client or self._cluster()
+                self._client = self._client or self._cluster(node_seconds)
         return self._client
 
-    def _cluster(self) -> RedisCluster:
+    def _cluster(self, node_seconds: float) -> RedisCluster:
+        timeouts = {"socket_timeout": node_seconds, "socket_connect_timeout": node_seconds}
         try:
             # The URL's host stays known, for when every node has a new address.
-            return RedisCluster.from_url(self._url, dynamic_startup_nodes=False, **self._options)
+            return RedisCluster.from_url(
+                self._url, dynamic_startup_nodes=False, **self._options | timeouts
+            )
         except TypeError as error:
             raise RedisClusterException(f"an option does not suit a cluster: {error}") from None
 
@@ -173,7 +178,7 @@ class Cache:
         try:
             with metrics.STAGE.labels("cache").time():
                 async with asyncio.timeout(TIMEOUT_SECONDS):
-                    reply = await command(await self._connection.client())
+                    reply = await command(await self._connection.client(_NODE_SECONDS))
         except FAILURES as error:
             metrics.CACHE_ERRORS.labels("unavailable").inc()
             if not self._resting_until:

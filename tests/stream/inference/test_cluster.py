@@ -1,13 +1,15 @@
 """The cache, `forget` and `doctor` on a Redis Cluster of real servers, named by one node's URL."""
 
 import asyncio
+import os
+import signal
 import uuid
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 import redis
 import trustme
-from kafka_rig import PATIENCE, Rig, until
+from kafka_rig import until
 
 from memetag.local.process import LOOPBACK, claim_port
 from memetag.local.servers import Redis
@@ -18,6 +20,7 @@ from memetag.stream.tools import doctor
 
 PASSWORD = "hunter2-for-redis"
 RIGHTS = "~memetag:* +ping +mget +set +scan +del +cluster|slots +command"
+SHA256 = "0" * 64
 SLOTS = [(0, 5460), (5461, 10922), (10923, 16383)]
 
 
@@ -33,7 +36,7 @@ def nodes(tmp_path_factory, cache_dir):
             bus, tls = claim_port(), claim_port()
             options = ["--cluster-enabled", "yes", "--cluster-port", str(bus)]
             options += ["--requirepass", PASSWORD, "--masterauth", PASSWORD]
-            options += ["--repl-diskless-sync-delay", "0", "--cluster-node-timeout", "2000"]
+            options += ["--repl-diskless-sync-delay", "0", "--cluster-node-timeout", "3000"]
             options += ["--tls-port", str(tls), "--tls-auth-clients", "no"]
             options += ["--tls-cert-file", pem / "node", "--tls-key-file", pem / "node"]
             options += ["--user", "memetag", "on", f">{PASSWORD}", *RIGHTS.split()]
@@ -56,41 +59,42 @@ def cluster(node, *command):
     return answer.encode() if isinstance(answer, str) else answer
 
 
-@pytest.fixture(scope="module")
-def rig(stack, stand_in, nodes):
-    """Its worker starts while the node that it is told of is down."""
-    with Rig(stack, environment=stand_in) as rig:
-        nodes[1].process.stop()
-        worker = rig.worker(redis_url=nodes[1].tls)
-        worker.process.wait_until(lambda: "Judging without the cache" in worker.log, PATIENCE)
-        nodes[1].start()
-        yield rig
+@pytest.fixture
+def all_cached(nodes, monkeypatch):
+    """A function that writes to every node, and tells whether all of it can be read back."""
+    monkeypatch.setattr(cache, "REST_SECONDS", 0.1)
+    connection = cache.Connection(RedisSettings(redis_url=nodes[1].tls))
+    store = cache.Cache(connection, ttl=60)
+
+    async def all_cached():
+        values = {f"memetag:scores:{uuid.uuid4()}:{SHA256}": b"private" for _ in range(50)}
+        await store.write(values)
+        return await store.read(list(values), bytes) == values
+
+    with asyncio.Runner() as runner:
+        yield lambda: runner.run(all_cached())
+        runner.run(connection.aclose())
 
 
-def judge_all(rig, images):
-    ids = [uuid.uuid4().hex for _ in images]
-    for id, image in zip(ids, images, strict=True):
-        rig.post(id, image)
-    return rig.wait(*ids)
-
-
-def cached_images(rig):
-    images = [f"harm {uuid.uuid4().hex}".encode() for _ in range(30)]
-    until(lambda: all(verdict["cached"] for verdict in judge_all(rig, images)))
-    return images
+@contextmanager
+def silent(node):
+    """As when its host is lost: connections stay open, and nothing answers."""
+    os.killpg(node.process.pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.killpg(node.process.pid, signal.SIGCONT)
 
 
 def examine(url):
     return list(doctor._redis(WorkerSettings(redis_url=url)))
 
 
-def test_reposts_are_cached_on_every_node_and_forgotten_on_every_node(rig, nodes):
-    images = cached_images(rig)
+def test_an_image_is_forgotten_on_every_node(all_cached, nodes):
+    until(all_cached)
     assert all(node.client.dbsize() for node in nodes[:3])
-    settings = RedisSettings(redis_url=nodes[2].tls)
-    for verdict in judge_all(rig, images[:8]):
-        assert asyncio.run(cache.forget(settings, verdict["sha256"])) == 2
-    assert [verdict["cached"] for verdict in judge_all(rig, images)] == [False] * 8 + [True] * 22
+    assert asyncio.run(cache.forget(RedisSettings(redis_url=nodes[2].tls), SHA256)) >= 50
+    assert not any(node.client.dbsize() for node in nodes[:3])
 
 
 def test_doctor_checks_each_primary(nodes):
@@ -104,31 +108,33 @@ def test_doctor_checks_each_primary(nodes):
         examine(f"{nodes[0].login}?retry_on_timeout=yes")
 
 
-def test_a_refused_write_does_not_log_the_words(rig, nodes):
-    cached_images(rig)
+def test_a_refused_write_does_not_log_the_words(all_cached, nodes, caplog):
+    until(all_cached)
     for node in nodes:
         node.client.execute_command("ACL", "SETUSER", "memetag", "-set")
-    assert rig.judge(b"private words")["decision"] == "allow"
+    assert not all_cached()
     for node in nodes:
         node.client.execute_command("ACL", "SETUSER", "memetag", "+set")
-    assert "permissions" in rig.workers[0].log
-    assert "private" not in rig.workers[0].log
+    assert "permissions" in caplog.text and "private" not in caplog.text
 
 
-def test_the_cache_follows_a_failover_and_the_loss_of_a_primary(rig, nodes):
-    cached_images(rig)
-    cluster(nodes[3], "FAILOVER")
-    until(lambda: nodes[0].client.info().get("master_link_status") == "up")
-    images = cached_images(rig)
+def test_the_cluster_is_found_though_its_node_is_silent_at_first(all_cached, nodes):
+    with silent(nodes[1]):
+        assert not all_cached()
+    until(all_cached)
 
-    nodes[3].process.stop(grace=0)
-    assert {verdict["decision"] for verdict in judge_all(rig, images)} == {"review"}
-    cached_images(rig)
-    assert PASSWORD not in rig.workers[0].log
+
+def test_the_cache_follows_a_failover_from_a_primary_that_falls_silent(all_cached, nodes, caplog):
+    until(all_cached)
+    with silent(nodes[0]):
+        assert not all_cached()
+        cluster(nodes[3], "FAILOVER", "TAKEOVER")
+        until(all_cached)
+    assert PASSWORD not in caplog.text
 
 
 def test_forget_fails_while_a_part_of_the_cluster_is_down(nodes):
     nodes[2].process.stop(grace=0)
     with pytest.raises(SetupError, match="Redis failed") as failure:
-        asyncio.run(cache.forget(RedisSettings(redis_url=nodes[1].login), "0" * 64))
+        asyncio.run(cache.forget(RedisSettings(redis_url=nodes[1].login), SHA256))
     assert PASSWORD not in str(failure.value)
