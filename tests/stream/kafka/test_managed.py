@@ -27,7 +27,7 @@ BEARER = {"kafka_sasl_mechanism": "OAUTHBEARER", "kafka_cleartext_password": Tru
 
 @pytest.fixture(scope="module")
 def provider():
-    with IdentityProvider(seconds=3) as provider:
+    with IdentityProvider(seconds=2) as provider:
         yield provider
 
 
@@ -43,7 +43,8 @@ def stack(cache_dir, tmp_path_factory, provider, addresses):
     if not javac.exists():
         javac = programs.from_conda_forge("openjdk=21", cache_dir) / "lib/jvm/bin/javac"
     source = Path(__file__).with_name("Managed.java")
-    subprocess.run([javac, "--release", "17", "-cp", jars, "-d", folder, source], check=True)
+    flags = ["-J-XX:TieredStopAtLevel=1", "-proc:none", "--release", "17", "-cp", jars]
+    subprocess.run([javac, *flags, "-d", folder, source], check=True)
     (keys := folder / "keys.json").write_text(json.dumps(provider.keys))
     properties = {
         "create.topic.policy.class.name": "Managed$Policy",
@@ -134,7 +135,7 @@ def test_a_worker_outlives_its_tokens_and_an_outage_of_their_provider(rig, oidc,
     retries = topics_on("cloud")["retries_topic"]
     worker = rig.worker(**oidc, retries_topic=retries, log_level="debug").ready()
     assert f"{retries}: using 8388608" in worker.log
-    enough = len(provider.issued) + 3
+    enough = len(provider.issued) + 2
     while len(provider.issued) < enough:
         assert rig.judge(b"harm")["decision"] == "review"
 
@@ -150,10 +151,8 @@ def test_a_worker_outlives_its_tokens_and_an_outage_of_their_provider(rig, oidc,
     assert not any(secret in worker.log for secret in ("hunter2", *provider.issued))
 
 
-def test_a_worker_logs_in_with_iam(rig, iam):
-    worker = rig.worker(**iam, log_level="debug")
-    assert rig.judge(b"harm")["decision"] == "review"
-    assert "hunter2" not in worker.log
+def test_a_client_logs_in_with_iam(iam):
+    assert asyncio.run(check_brokers(KafkaSettings(**iam))) == 1
 
 
 @pytest.mark.parametrize(

@@ -32,27 +32,34 @@ def registry():
         yield registry
 
 
-def test_an_outage_delays_posts_and_neither_ends_the_worker_nor_holds_up_its_stop(rig, registry):
-    serialize = registry.avro(AVRO)
-    rig.post(None, serialize({"id": 1, "files": [b"fine", b"harm"]}))
-    rig.post(None, serialize({"id": 2, "files": []}))
-    rig.flush()
-    registry.failure = lambda request: request.reply(401, b'{"error_code": 401}')
-    given = {"wire_format": "avro", "schema_registry_url": registry.url}
-    given |= {"image_base64_path": "files.*", "stall_timeout": 3, "batch_timeout": 0.5}
-    first = rig.worker(**given).ready()
-    until(lambda: first.metric("memetag_schema_retries_total") > 12)  # past its limit of 4.5 s
-    assert first.get("/healthz")[0] == 200 and "answers 401" in first.log
-    assert first.process.stop() == 0
-    assert not rig.verdicts() and not any(rig.committed().values())
+def test_an_outage_delays_posts_and_neither_fails_the_worker_nor_holds_up_its_stop(rig, registry):
+    def refuse(request):
+        request.reply(401, b'{"error_code": 401}')
 
-    second = rig.worker(**given | {"batch_timeout": 60})
-    until(lambda: second.metric("memetag_schema_retries_total"))
+    def retries():
+        return worker.metric("memetag_schema_retries_total")
+
+    serialize, registry.failure = registry.avro(AVRO), refuse
+    rig.post("one partition", serialize({"id": 1, "files": [b"fine", b"harm"]}))
+    rig.post("one partition", serialize({"id": 2, "files": []}))
+    rig.flush()
+    given = {"wire_format": "avro", "schema_registry_url": registry.url}
+    worker = rig.worker(**given, image_base64_path="files.*", stall_timeout=3).ready()
+    until(lambda: retries() > 4)  # one a second
+    assert worker.get("/healthz")[0] == 200 and "answers 401" in worker.log
+    assert not rig.verdicts()
+
     registry.failure = None
     harmful, empty = rig.wait("1", "2")
     assert [part["decision"] for part in harmful["parts"]] == ["allow", "review"]
     assert empty["decision"] == "skip"
-    assert not rig.all_records("dead_letters")
+
+    before, registry.failure = retries(), refuse
+    rig.post("one partition", registry.avro(AVRO | {"name": "Newer"})({"id": 3, "files": []}))
+    rig.flush()
+    until(lambda: retries() > before)
+    assert worker.process.stop() == 0
+    assert sum(rig.committed().values()) == 2 and not rig.all_records("dead_letters")
 
 
 def test_a_post_with_an_unknown_schema_is_replayed_and_its_link_retried(rig, registry):
