@@ -105,7 +105,7 @@ class Endpoint:
                         break
         except TimeoutError:
             raise EndpointError("timeout", f"no answer in {self._seconds:g} s", True) from None
-        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+        except Exception as error:  # noqa: BLE001 (httpx lets errors of TLS and sockets through)
             cut_off = isinstance(error, httpx.ReadError | httpx.RemoteProtocolError)
             raise EndpointError("unavailable", type(error).__name__, cut_off) from None
         return reply, body
