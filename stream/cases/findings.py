@@ -122,14 +122,18 @@ class Kept:
         )
 
 
-def revision(verdict: Verdict, standing: Standing) -> Verdict:
-    """Its id is new even if the decision is an earlier one again, so no consumer drops it."""
+def revision(verdict: Verdict, standing: Standing, *, is_latest: bool) -> Verdict:
+    """Its id is new even if the decision is an earlier one again, so no consumer drops it.
+
+    Unless its post `is_latest` under its id, as an edit would be, it must not outrank that one.
+    """
+    earliest = standing.judged_at + _TICK  # whatever this worker's clock says
     identity = f"{verdict.verdict_id}\n{standing.verdict_id}"
     return verdict.model_copy(
         update={
             "verdict_id": sha256(identity.encode()).hexdigest()[:32],
             "revises": standing.verdict_id,
-            "judged_at": max(verdict.judged_at, standing.judged_at + _TICK),  # clocks may differ
+            "judged_at": max(verdict.judged_at, earliest) if is_latest else earliest,
         }
     )
 

@@ -27,25 +27,26 @@ ROW = np.dtype(
         ("offset", "<i8"),  # of its record in the window topic, which the reader fills in
         ("line", "<u2"),
         ("again", "?"),  # the post had a verdict before
-        ("found_at", "<u4"),
+        ("found_at", "<f8"),
         ("position", "<i8"),  # the bank's, when the post was matched
-        ("post", "<u8"),
+        ("id", "<u8"),
+        ("post", "<u8"),  # its id and its source
         ("image", "<u8"),
         ("entry", "<u8"),  # the image of the entry that it matched
         ("pdq", "<u8", 4),
         ("words", "u1", _WORD_HASHES),
     ]
 )
-_PLACE = np.dtype([(name, ROW[name]) for name in ("offset", "line", "post")])
-_PACKED = struct.Struct(f"<8xH?Iq8s8s8s32s{_WORD_HASHES}s")
+_PLACE = np.dtype([(name, ROW[name]) for name in ("offset", "line", "post", "id")])
+_PACKED = struct.Struct(f"<8xH?dq8s8s8s8s32s{_WORD_HASHES}s")
 
 Rows = NDArray[np.void]
 
 
 def rows_of(kept: Kept, line: int, position: int, *, again: bool) -> bytes:
     envelope, rows = kept.envelope, []
-    post = blake2b(f"{envelope.source}\n{envelope.id}".encode(), digest_size=8).digest()
-    shared = (line, again, int(kept.found_at.timestamp()), position, post)
+    post = _hash(f"{envelope.source}\n{envelope.id}")
+    shared = (line, again, kept.found_at.timestamp(), position, _hash(envelope.id), post)
     for each in kept.findings:
         names = _name(each.sha256), _name(each.match and each.match.entry)
         pdq, words = each.found.pdq, _words(each.found.text)
@@ -94,7 +95,7 @@ class Columns:
 class Index:
     def __init__(self) -> None:
         self._file = sqlite3.connect("", isolation_level=None)  # unnamed, so it ends with us
-        self._file.execute("CREATE TABLE blocks (last INTEGER PRIMARY KEY, newest INT, rows BLOB)")
+        self._file.execute("CREATE TABLE blocks (last INTEGER PRIMARY KEY, newest REAL, rows BLOB)")
         self._open = bytearray()
 
     def __len__(self) -> int:
@@ -111,7 +112,7 @@ class Index:
         self._open += rows.tobytes()
         if len(self._open) >= _BLOCK_ROWS * ROW.itemsize:
             full, self._open = self._open, bytearray()
-            newest = int(np.frombuffer(full, ROW)["found_at"].max())
+            newest = float(np.frombuffer(full, ROW)["found_at"].max())
             self._file.execute("INSERT INTO blocks VALUES (?, ?, ?)", (offset, newest, full))
         return int(rows["position"].max())
 
@@ -127,8 +128,26 @@ class Index:
 
 def places_of(rows: Rows, posts: NDArray[np.uint64]) -> Rows:
     """Where the lines of these posts are. `posts` is sorted."""
-    nearest = posts.take(posts.searchsorted(rows["post"]), mode="clip")
-    return rows[["offset", "line", "post"]][nearest == rows["post"]].astype(_PLACE)
+    return rows[["offset", "line", "post", "id"]][_among(rows["post"], posts)].astype(_PLACE)
+
+
+class Latest:
+    """For each of some ids, the post that was last judged under it."""
+
+    def __init__(self, ids: NDArray[np.uint64]) -> None:
+        self._ids = np.unique(ids)
+        self._times = np.zeros(self._ids.size)
+        self._posts = np.zeros_like(self._ids)
+
+    def read(self, rows: Rows) -> None:
+        rows = rows[_among(rows["id"], self._ids)]
+        places = self._ids.searchsorted(rows["id"])
+        np.maximum.at(self._times, places, rows["found_at"])
+        last = rows["found_at"] == self._times[places]
+        self._posts[places[last]] = rows["post"][last]
+
+    def among(self, places: Rows) -> set[int]:
+        return set(self._posts[self._ids.searchsorted(places["id"])].tolist())
 
 
 def by_post(places: Rows, most: int) -> list[Rows]:
@@ -139,8 +158,18 @@ def by_post(places: Rows, most: int) -> list[Rows]:
     return np.split(places[order], np.flatnonzero(np.diff(groups[order])) + 1)
 
 
+def _among(values: NDArray[np.uint64], in_order: NDArray[np.uint64]) -> NDArray[np.bool_]:
+    """`np.isin` would sort `in_order` again for each block."""
+    found: NDArray[np.bool_] = in_order.take(in_order.searchsorted(values), mode="clip") == values
+    return found
+
+
 def _name(key: str | None) -> bytes:
-    return blake2b(image_of(key).encode(), digest_size=8).digest() if key else b""
+    return _hash(image_of(key)) if key else b""
+
+
+def _hash(text: str) -> bytes:
+    return blake2b(text.encode(), digest_size=8).digest()
 
 
 @lru_cache(maxsize=1024)  # for reposts

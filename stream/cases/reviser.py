@@ -27,7 +27,7 @@ from memetag.stream.bank.replica import subject
 from memetag.stream.cases.cases import Cases
 from memetag.stream.cases.changes import LoggedReplica
 from memetag.stream.cases.findings import Kept, Standing, revision
-from memetag.stream.cases.index import Columns, Probe, by_post, places_of
+from memetag.stream.cases.index import Columns, Latest, Probe, Rows, by_post, places_of
 from memetag.stream.cases.window import Checkpoint, Hold, Line, Window, messages
 from memetag.stream.kafka.group import GroupConsumer
 from memetag.stream.kafka.outbox import Outbox
@@ -49,9 +49,9 @@ class _Update(NamedTuple):
     """A post whose matches have changed. It has a `verdict` if a decision has too."""
 
     post: int
-    kept: Kept
-    position: int
+    line: Line
     verdict: Verdict | None
+    was_flagged: bool
     causes: frozenset[str]  # the entries whose decisions did it
 
 
@@ -91,10 +91,10 @@ class Reviser:
                         metrics.WINDOW_IMAGES.set(len(window.index))
                         metrics.REVISIONS_HELD.set(sum(h.posts for h in window.held.values()))
                         await asyncio.sleep(_PAUSE_SECONDS)
-            except errors.KafkaError as error:
-                if isinstance(error, errors.TopicAuthorizationFailedError):
+            except* errors.KafkaError as failed:
+                if failed.subgroup(errors.TopicAuthorizationFailedError):
                     raise
-                log.warning("Revisions wait for Kafka: %r", error)
+                log.warning("Revisions wait for Kafka: %r", failed.exceptions[0])
             finally:
                 metrics.WINDOW_IMAGES.set(0)
                 metrics.REVISIONS_HELD.set(0)
@@ -137,7 +137,7 @@ class Reviser:
         probe = cache(lambda key: Probe.of(subject(key), self._replica.bank.get(key)))
         everything = reopened or (changes and changes[-1][1] > done.position)
         found = [np.empty(0, np.uint64)]
-        for rows in window.index.blocks(0 if everything else done.offset):
+        async for rows in self._blocks(window, 0 if everything else done.offset):
             new = rows["offset"] >= done.offset
             seen = np.where(new, rows["position"], np.maximum(rows["position"], done.position))
             chosen = (new & rows["again"]) | (seen < listed_from)
@@ -148,8 +148,7 @@ class Reviser:
                 for key, at in missed:
                     chosen |= (seen < at) & columns.near(probe(key))
                     await self._take_turns()
-            found.append(rows["post"][chosen & (rows["found_at"] >= int(window.start))])
-            await self._take_turns()
+            found.append(rows["post"][chosen & (rows["found_at"] >= window.start)])
         return np.concatenate(found)
 
     async def _count(
@@ -168,18 +167,20 @@ class Reviser:
         self, window: Window, posts: NDArray[np.uint64]
     ) -> AsyncIterator[list[_Update]]:
         """A few posts at a time, so that memory does not follow their number."""
-        posts, places = np.unique(posts), []
-        for rows in window.index.blocks():
-            places.append(places_of(rows, posts))
-            await self._take_turns()
-        for some in by_post(np.concatenate(places), _POSTS_IN_HAND):
-            updates = []
+        posts = np.unique(posts)
+        places = np.concatenate([places_of(rows, posts) async for rows in self._blocks(window)])
+        latest = Latest(places["id"])
+        async for rows in self._blocks(window):
+            latest.read(rows)
+        for some in by_post(places, _POSTS_IN_HAND):
+            updates, newest = [], latest.among(some)
             for post, lines in (await window.load(some)).items():
-                updates += filter(None, [self._update(post, lines)])
+                if update := self._update(post, lines, is_latest=post in newest):
+                    updates.append(update)
                 await self._take_turns()
             yield updates
 
-    def _update(self, post: int, lines: Sequence[Kept]) -> _Update | None:
+    def _update(self, post: int, lines: Sequence[Kept], *, is_latest: bool) -> _Update | None:
         # These differ if a link came, or a replay, while the verdict before it was being revised.
         fullest = max(reversed(lines), key=lambda kept: kept.found_at)
         last = max(reversed(lines), key=lambda kept: kept.standing.judged_at)
@@ -188,9 +189,15 @@ class Reviser:
         causes = frozenset(filter(None, (self._cause(a.match, b.match) for a, b in pairs)))
         if not causes and last.found_at == fullest.found_at:
             return None
-        verdict = kept.verdict(self._judge())
-        differs = verdict.verdict_id != last.standing.outcome
-        return _Update(post, kept, self._replica.position, verdict if differs else None, causes)
+        first, verdict = kept.verdict(self._judge()), None
+        if first.verdict_id != last.standing.outcome:
+            verdict = revision(first, last.standing, is_latest=is_latest)
+            flagged = verdict.decision in FLAGGED
+            kept.standing = Standing(
+                verdict.verdict_id, first.verdict_id, verdict.judged_at, flagged
+            )
+        line = Line(kept, self._replica.position)
+        return _Update(post, line, verdict, last.standing.flagged, causes)
 
     def _cause(self, old: Match | None, new: Match | None) -> str | None:
         """The entry whose decision turned one match into the other."""
@@ -203,24 +210,21 @@ class Reviser:
 
     async def _publish(self, updates: Sequence[_Update]) -> None:
         """The verdicts go first. After a crash they then go again, with the same ids."""
-        revised, lines = [], []
-        for _, kept, position, first, _ in updates:
-            if first:
-                verdict, flagged = revision(first, kept.standing), first.decision in FLAGGED
-                revised.append((verdict, kept))
-                standing = Standing(
-                    verdict.verdict_id, first.verdict_id, verdict.judged_at, flagged
-                )
-                kept = replace(kept, standing=standing)
-            lines.append(Line(kept, position))
-        verdicts = await self._cases.assign(revised)
+        revised = [(each.verdict, each) for each in updates if each.verdict]
+        verdicts = await self._cases.assign([(v, each.line.kept) for v, each in revised])
         await self._outbox.revise(
             [
-                (verdict, [(n, v.encode()) for n, v in kept.trace], kept.standing.flagged)
-                for verdict, (_, kept) in zip(verdicts, revised, strict=True)
+                (verdict, [(n, v.encode()) for n, v in each.line.kept.trace], each.was_flagged)
+                for verdict, (_, each) in zip(verdicts, revised, strict=True)
             ]
         )
+        lines = (each.line for each in updates)
         await self._outbox.window(list(messages(lines, self._replica.topic_id)))
+
+    async def _blocks(self, window: Window, from_offset: int = 0) -> AsyncIterator[Rows]:
+        for rows in window.index.blocks(from_offset):
+            yield rows
+            await self._take_turns()
 
     async def _take_turns(self) -> None:
         if time.monotonic() > self._turn_began + _TURN_SECONDS:

@@ -12,9 +12,13 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import asynccontextmanager, closing
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from itertools import chain, groupby
+from operator import itemgetter
 from typing import NamedTuple
 
+import numpy as np
 from aiokafka import ConsumerRecord, TopicPartition, errors
 from pydantic import BaseModel, TypeAdapter
 
@@ -22,6 +26,7 @@ from memetag.stream.cases.findings import Kept
 from memetag.stream.cases.index import Index, Rows, rows_of
 from memetag.stream.kafka.clients import new_consumer, new_producer
 from memetag.stream.kafka.group import topic_ids
+from memetag.stream.kafka.hooks import KafkaConsumer
 from memetag.stream.kafka.outbox import Outbox
 from memetag.stream.kafka.topics import partitions_of
 from memetag.stream.settings import KafkaSettings
@@ -30,6 +35,7 @@ from memetag.stream.wire.records import Headers
 _POSTS, _CHECKPOINT, _RELEASE = "memetag.posts", "memetag.checkpoint", "memetag.release"
 _RECORD_BYTES = 2**15  # posts share a record, and reading one of them fetches it all
 _READ_THROUGH = 16  # records, which takes less time than a seek
+_SEEKERS = 4  # so that the way to the broker and back is not all of the time
 _KEPT = TypeAdapter(Kept)
 
 log = logging.getLogger(__name__)
@@ -86,17 +92,22 @@ class Window:
         self._partition = TopicPartition(settings.window, 0)
         # It would otherwise wait at the topic's end for half a second before each seek.
         sizes = {"max_partition_fetch_bytes": 2 * _RECORD_BYTES, "fetch_max_wait_ms": 20}
-        self._seeker = new_consumer(settings, auto_offset_reset="none", **sizes)
+        seeker = partial(new_consumer, settings, auto_offset_reset="none", **sizes)
+        self._seekers = [seeker() for _ in range(_SEEKERS)]
         self._reader = new_consumer(settings, auto_offset_reset="earliest")
 
     @asynccontextmanager
     async def opened(self) -> AsyncIterator["Window"]:
-        with closing(self.index):
-            async with self._reader, self._seeker:
-                self._reader.assign([self._partition])
-                self._seeker.assign([self._partition])
-                self._seeker.pause(self._partition)
-                yield self
+        async with AsyncExitStack() as resources:
+            resources.callback(self.index.close)
+            for consumer in (self._reader, *self._seekers):
+                resources.push_async_callback(consumer.stop)
+            for consumer in (self._reader, *self._seekers):
+                await consumer.start()
+                consumer.assign([self._partition])
+                if consumer is not self._reader:
+                    consumer.pause(self._partition)
+            yield self
 
     @property
     def start(self) -> float:
@@ -126,29 +137,35 @@ class Window:
 
     async def load(self, places: Rows) -> dict[int, list[Kept]]:
         """Each post's lines, in the order written. What retention has deleted is left out."""
-        wanted: defaultdict[int, dict[int, int]] = defaultdict(dict)
-        for offset, line, post in sorted(places.tolist()):
-            wanted[offset][line] = post
+        shares = np.array_split(np.unique(places), len(self._seekers))
+        async with asyncio.TaskGroup() as tasks:
+            pairs = zip(self._seekers, shares, strict=True)
+            reads = [tasks.create_task(self._read(seeker, share)) for seeker, share in pairs]
         posts: defaultdict[int, list[Kept]] = defaultdict(list)
-        self._seeker.resume(self._partition)
-        last = None
-        for offset, lines in wanted.items():
-            if last is None or offset - last > _READ_THROUGH:
-                self._seeker.seek(self._partition, offset)
+        for post, kept in chain.from_iterable(read.result() for read in reads):
+            posts[post].append(kept)
+        return posts
+
+    async def _read(self, seeker: KafkaConsumer, places: Rows) -> list[tuple[int, Kept]]:
+        found, record = [], None
+        seeker.resume(self._partition)
+        for offset, group in groupby(places.tolist(), key=itemgetter(0)):
+            if not record or offset - record.offset > _READ_THROUGH:
+                seeker.seek(self._partition, offset)
             try:
-                while (record := await self._seeker.getone()).offset < offset:
+                while (record := await seeker.getone()).offset < offset:
                     pass
             except errors.OffsetOutOfRangeError:
-                last = None
+                record = None
                 continue
-            last, values = offset, (record.value or b"").split(b"\n")
-            for line, post in lines.items():
+            values = (record.value or b"").split(b"\n")
+            for _, line, post, _ in group:
                 try:
-                    posts[post].append(_KEPT.validate_json(values[line]))
+                    found.append((post, _KEPT.validate_json(values[line])))
                 except (ValueError, IndexError):
                     self._ignore(record)
-        self._seeker.pause(self._partition)
-        return {post: lines for post, lines in posts.items() if lines}
+        seeker.pause(self._partition)
+        return found
 
     def _take(self, record: ConsumerRecord) -> None:
         headers, value = dict(record.headers), record.value or b""

@@ -182,6 +182,19 @@ def test_posts_end_right_while_a_moderator_changes_their_mind(shared, last, deci
     assert {held_by_a_consumer(shared.verdicts()[id])["decision"] for id in ids} == {decision}
 
 
+def test_a_revision_of_an_earlier_post_does_not_outrank_an_edit_with_the_same_id(shared):
+    meme = Meme("harm")
+    for count, image in enumerate((meme.image, Meme("harm").image), 1):
+        shared.post("edited", image)
+        shared.flush()
+        until(lambda n=count: len(shared.verdicts().get("edited", ())) == n)
+    shared.feedback(sha256=meme.sha256, decision="allow")
+    until(lambda: len(shared.verdicts()["edited"]) == 3)
+    first, edit, revised = shared.verdicts()["edited"]
+    assert held_by_a_consumer([first, revised])["decision"] == "allow"
+    assert held_by_a_consumer([first, edit, revised]) == edit
+
+
 def test_a_revision_has_the_link_that_came_after_the_first_verdict(shared, web):
     meme, late = Meme("harm"), Meme()
     images = [json.loads(json_post(meme.image)), {"image_url": f"http://{web.host}/late"}]
