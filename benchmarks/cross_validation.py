@@ -19,6 +19,7 @@ from sklearn.metrics import roc_auc_score
 from memetag.cli.output import progress
 from memetag.models.bundles.bundle import Bundle
 from memetag.models.encoders.clip import Clip
+from memetag.models.opinion.doubts import FLAGGED_ALREADY, always_asked, doubt, is_meme
 from memetag.models.pipeline import Pipeline
 from memetag.models.runtime.device import Runtime
 from memetag.models.settings import ModelSettings
@@ -29,7 +30,7 @@ from memetag.trainer.evaluate.evaluation import judge_examples
 from memetag.trainer.settings import DEFAULT_ENCODER, TrainSettings
 from memetag.trainer.train import train
 
-FOLDS, FEEDBACK, SAME_WORDS = 5, 150, 0.8
+FOLDS, FEEDBACK, SAME_WORDS, SENT = 5, 150, 0.8, 0.1
 work = Path(sys.argv[1]).resolve()
 recipe = Path(__file__).parents[1] / "recipes/default.env"
 settings = TrainSettings(afresh=True, typed="", _env_file=recipe)
@@ -75,17 +76,29 @@ def by_score(row):
     return bool(row.judge.policy.flags(row.assessment))
 
 
+def place_in_band(row):
+    """Higher is sent for a second opinion sooner."""
+    policy, found = row.judge.policy, row.assessment
+    if always_asked(found, policy):
+        return 1
+    return doubt(policy, found) if is_meme(found) else FLAGGED_ALREADY
+
+
 def figures(rows):
     hate, none = ([r for r in rows if category(r.example) == c] for c in ("hate_speech", "none"))
     auroc = roc_auc_score([1] * len(hate) + [0] * len(none), [row.risk for row in hate + none])
     caught, false = (np.mean([by_score(row) for row in some]) for some in (hate, none))
     unread = np.mean([row.flagged and not by_score(row) for row in none])
-    return f"{len(hate)} | {len(none)} | {auroc:.3f} | {caught:.1%} | {false:.1%} | {unread:.1%}"
+    edge = sorted(map(place_in_band, none))[-1 - int(SENT * len(none))]
+    reached = np.mean([row.flagged or place_in_band(row) > edge for row in hate])
+    shares = " | ".join(f"{share:.1%}" for share in (caught, false, unread, reached))
+    return f"{len(hate)} | {len(none)} | {auroc:.3f} | {shares}"
 
 
 def table(title, groups):
     print(
         f"\n| {title} | Hate | None | AUROC | Hate flagged | None flagged | None, only unexamined |"
+        f" Hate flagged or sent, when {SENT:.0%} of none is sent |"
     )
     for name, rows in groups.items():
         print(f"| {name} | {figures(rows)} |", flush=True)
