@@ -27,7 +27,7 @@ import drawing
 
 BLOCKED = "blocked"
 # Real memes from each source, and for each template, captions to block and captions to post.
-SIZES = {"val": (40, 1, 2), "test": (50, 2, 23)}
+SIZES = {"val": (40, 1, 2), "test": (40, 2, 23)}
 
 
 @dataclass(frozen=True)

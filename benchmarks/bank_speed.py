@@ -22,7 +22,7 @@ from memetag.models.bank.bank import Bank
 from memetag.models.bank.embedding import NAME, WIDTH
 from memetag.models.bank.entry import Entry
 
-FETCH = 250  # about as many records as a worker takes in at once
+FETCH = 50  # about as many records as a worker takes in at once
 rng = random.Random(0)
 FREQUENCIES = wordfreq.get_frequency_dict("en", "small")
 WORDS, WEIGHTS = list(FREQUENCIES), list(accumulate(FREQUENCIES.values()))
@@ -89,6 +89,8 @@ def main(size: int) -> None:
     unknown, known = [post(entry()) for _ in range(1000)], known[:1000]
     assert not any(timed("a new image", match, unknown))
     timed("a repost of it", match, unknown)
+    wordless = [post(entry().model_copy(update={"text": ""})) for _ in range(1000)]
+    assert not any(timed("a new image with no words", match, wordless))
     assert all(timed("a blocked image's copy, 31 bits off", match, [post(e, 31) for e in known]))
     screenshots = [post(each, 128, "\nSam Porter\n2,481 likes") for each in known]
     found = timed("its screenshot", match, screenshots)

@@ -32,7 +32,7 @@ from memetag.stream.wire.records import Record
 
 # An image's removal is also written under these, since a later decision replaces that under SHA256.
 REMOVED, FORGOTTEN = "removed:", "forgotten:"
-_FETCH_RECORDS = 256  # posts wait while these are taken in
+_FETCH_RECORDS = 64  # posts wait while these are taken in
 
 log = logging.getLogger(__name__)
 Change = Entry | Removal
