@@ -48,7 +48,7 @@ class Cases:
                 opened = False
                 for key, finding in findings.items():
                     if _MEMBER + key not in known:
-                        known[_MEMBER + key], is_new = await self._join(key, finding)
+                        known[_MEMBER + key], is_new = await self.join(key, finding)
                         opened |= is_new
                 cases = {known[_MEMBER + key] for key in findings}
                 if not cases or kept.unexamined:  # no image can stand for this post
@@ -60,7 +60,7 @@ class Cases:
             verdicts.append(verdict)
         return verdicts
 
-    async def _join(self, key: str, finding: Finding) -> tuple[str, bool]:
+    async def join(self, key: str, finding: Finding) -> tuple[str, bool]:
         """Its case, and whether it has opened that."""
         signature = Signature.of(finding.found, typed=bool(finding.overlay_text))
         lookups = _lookups(signature)
