@@ -56,7 +56,7 @@ class Producer:
 
 
 class Redis(dict):
-    async def client(self):
+    async def client(self, node_seconds):
         return self
 
     async def ping(self):

@@ -50,7 +50,8 @@ def assert_judged_afresh_and_then_cached(rig, image, recover=lambda: None):
 
 
 def test_every_entry_expires(client, image):
-    assert {name.split(b":")[1] for name in client.scan_iter()} == {b"features", b"scores"}
+    kinds = {name.split(b":")[1] for name in client.scan_iter()}
+    assert kinds == {b"features", b"scores", b"case", b"case-lookup"}
     assert all(0 < client.ttl(name) <= 5000 for name in client.scan_iter())
 
 

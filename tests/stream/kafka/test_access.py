@@ -29,7 +29,7 @@ from memetag.models.errors import SetupError
 from memetag.stream.bank import commands
 from memetag.stream.kafka.topics import partitions_of
 from memetag.stream.settings import KafkaSettings, WorkerSettings
-from memetag.stream.worker import _prepare_bank
+from memetag.stream.worker import _prepare_bank, _prepare_window
 
 PASSWORD = "hunter2-for-kafka"
 LOGIN = {"kafka_username": "memetag", "kafka_password": PASSWORD}
@@ -185,6 +185,12 @@ def test_a_worker_goes_without_a_bank_only_by_the_flag(rig, locked_down):
     assert "Cannot create" in refusing.log and "--no-use-bank" in refusing.log.splitlines()[-1]
     rig.worker(**given, use_bank=False)
     assert rig.judge(b"fine")["decision"] == "allow"
+
+
+def test_a_worker_that_may_not_make_its_window_names_the_way_out(locked_down):
+    settings = WorkerSettings(**locked_down("describe") | {"window_topic": "denied"})
+    with pytest.raises(SetupError, match=r"Cannot create the topic denied.*--revision-hours 0"):
+        asyncio.run(_prepare_window(settings))
 
 
 def test_a_bank_that_acls_hide_is_not_taken_for_absent(locked_down):

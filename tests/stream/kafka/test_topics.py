@@ -13,7 +13,7 @@ from memetag.stream.kafka.topics import describe_topics, plan
 from memetag.stream.settings import MAX_MESSAGE_BYTES, KafkaSettings, LayoutSettings, WorkerSettings
 from memetag.stream.worker import _prepare_bank
 
-ROLES = ("posts", "verdicts", "flagged", "dead_letters", "retries", "feedback", "bank")
+ROLES = ("posts", "verdicts", "flagged", "dead_letters", "retries", "feedback", "bank", "window")
 DAY = 86_400_000
 
 
@@ -54,7 +54,7 @@ def test_topics_are_made_with_their_own_retention_and_limits(create, admin, name
 
     topics = admin.list_topics(timeout=30).topics
     partitions = {role: len(topics[name].partitions) for role, name in names.items()}
-    assert partitions == dict.fromkeys(ROLES, 2) | {"bank": 1}
+    assert partitions == dict.fromkeys(ROLES, 2) | {"bank": 1, "window": 1}
     configs = {role: own_configs(admin, name) for role, name in names.items()}
     bank = configs.pop("bank")
     assert bank["cleanup.policy"] == "compact"
@@ -67,9 +67,10 @@ def test_topics_are_made_with_their_own_retention_and_limits(create, admin, name
         "flagged": 0.5,
         "dead_letters": 14,
         "feedback": 90,
+        "window": 1,
     }
     large = {r for r, c in configs.items() if int(c["max.message.bytes"]) == MAX_MESSAGE_BYTES}
-    assert large == {"posts", "retries", "dead_letters", "feedback"}
+    assert large == {"posts", "retries", "dead_letters", "feedback", "window"}
 
     second = create("--partitions=2", "--replication=1", "--flagged-retention-days=0.5")
     assert (second.returncode, second.stderr) == (0, "")

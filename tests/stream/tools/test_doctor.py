@@ -38,7 +38,7 @@ def test_a_sound_setup_passes_and_its_models_judge(stack, run_memetag):
     result = run_memetag("doctor", *servers, "--load-models", "--block-threshold=0.9")
     rows = [line.split()[:2] for line in result.stdout.splitlines()]
     assert (result.returncode, {level for level, _ in rows}) == (0, {"ok"}), result.stdout
-    subjects = ["kafka", *["topic"] * 7, "redis", "paths", "bundle", "policy", "device", "models"]
+    subjects = ["kafka", *["topic"] * 8, "redis", "paths", "bundle", "policy", "device", "models"]
     assert [subject for _, subject in rows] == subjects
     assert "block harmful from 0.9" in result.stdout
 
