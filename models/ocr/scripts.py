@@ -61,11 +61,7 @@ _ENGLISH = 0.8  # PP-OCR's confidence from which English words are no accident
 _LEGIBLE = 0.7  # what the reader asks of a line
 _ACCENTED_OR_GREEK = re.compile("[\u00c0-\u03ff]")
 _NO_LOOK_ALIKE = re.compile("[DGJLQRSUVdfgjlqs]")  # of a Greek or Cyrillic letter
-_SECONDS_TO_LOOK, _SECONDS_TO_PRINT, _SECONDS_TO_READ = (
-    6e-6,
-    2e-5,
-    4e-5,
-)  # for each column of a strip
+_SECONDS_TO_LOOK, _SECONDS_TO_PRINT, _SECONDS_TO_READ = 6e-6, 2e-5, 4e-5  # for each column
 _LONGEST, _LONGEST_LOOK = 4000, 8000  # columns for Tesseract, and for the networks
 _USUAL_ROWS = 24  # Tesseract enlarges a lower image, and then takes longer
 

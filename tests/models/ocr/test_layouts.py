@@ -13,11 +13,13 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from memetag.models.budget import Budget
 from memetag.models.extraction import Extraction
 from memetag.models.features import SEQUENCE, Features, in_order_shown
+from memetag.models.job import Stopwatch
+from memetag.models.ocr import curves, reader
 from memetag.models.ocr.curves import _band, _curve, with_curves
 from memetag.models.ocr.detection import _grown, find_lines
 from memetag.models.ocr.handwriting import with_handwriting
 from memetag.models.ocr.layout import in_reading_order
-from memetag.models.ocr.lines import Box, Line
+from memetag.models.ocr.lines import Box, LastFrame, Line
 from memetag.models.ocr.networks import OcrNetworks
 from memetag.models.ocr.spelling import spell
 from memetag.models.ocr.stacks import with_stacks
@@ -118,6 +120,32 @@ def test_an_arc_that_stays_unread_is_named(runtime):
     boxes = find_lines(OcrNetworks.load(runtime).detector, picture, range(len(picture)), Budget())
     lines = [Line(box=box, text="", confidence=0) for box in boxes]
     assert with_curves(picture, lines, lambda band: [], lambda boxes: {}) == (lines, True)
+
+
+def test_straight_lines_that_the_detector_ran_together_are_read(ocr, monkeypatch):
+    rows = ["THE GARDEN NEEDS MORE RAIN", "BEFORE THE END OF THIS WEEK", "OR IT WILL DIE"]
+    picture = np.asarray(card("\n".join(rows), (1000, 1000), font=40))
+    cores = [x.core for x in find_lines(ocr._networks.detector, picture, range(1000), Budget())]
+    marked = cv2.fillPoly(np.zeros((1000, 1000), np.uint8), [x.astype(np.int32) for x in cores], 1)
+    middles = np.int32([core.mean(axis=(0, 1)) for core in cores])
+    cv2.polylines(marked, [middles], False, 1, 6)  # bridges from row to row
+    [outline], _ = cv2.findContours(marked, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)
+    merged = _grown(outline.astype(np.float32), 0.85)
+    monkeypatch.setattr(reader, "find_lines", lambda *_: [merged])
+    monkeypatch.setattr(curves, "_attempts", lambda *_: [[]])  # no curve fits
+    text = ocr.read(picture, budget := Budget(), LastFrame(), Stopwatch())
+    assert (text.splitlines(), budget.unexamined) == (rows, set())
+
+
+@pytest.mark.parametrize(("rows", "named"), [(3, False), (5, True)], ids=["keyboard", "words"])
+def test_only_long_columns_of_letters_count_as_unread_words(rows, named):
+    lines = [line("K", 50 * x, 40 * y, length=30) for x in (1, 2, 3) for y in range(1, rows + 1)]
+
+    def unsure(boxes):
+        return {box: Line(box=box, text="kx", confidence=0.3) for box in boxes}
+
+    picture = np.asarray(scene((300, 300)))
+    assert with_stacks(picture, lines, unsure, lambda cost: True) == (lines, named)
 
 
 @pytest.mark.parametrize("text", ["BRING MILK IN A TIN", "bring some bread home"])

@@ -15,19 +15,19 @@ import numpy as np
 import pytest
 from pictures import scene
 from PIL import ImageDraw, ImageFont
-from rapidfuzz import fuzz
 
 from memetag.models.budget import Budget
 from memetag.models.errors import SetupError
 from memetag.models.job import Stopwatch
 from memetag.models.ocr import tesseract
-from memetag.models.ocr.lines import LastFrame
+from memetag.models.ocr.lines import Box, LastFrame, Line
 from memetag.models.ocr.reader import Ocr
+from memetag.models.ocr.scripts import Scripts
 
 FONT = Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans-Bold.ttf")
 # Pillow joins letters only where the system has FriBiDi, so these are in their joined forms.
 ARABIC = "\ufebb\ufe92\ufe8e\ufea1 \ufe8d\ufedf\ufea8\ufef4\ufeae"
-CAPTIONS = ["ДОБРОЕ УТРО", "ΚΑΛΗΜΕΡΑ ΦΙΛΟΙ", "chúc mừng sinh nhật", "בוקר טוב חברים", ARABIC]
+CAPTIONS = ["ДОБРОЕ УТРО", "ΚΑΛΗΜΕΡΑ ΦΙΛΟΙ", "chúc mừng sinh nhật", "ערב טוב חברים", ARABIC]
 
 
 def meme(*lines):
@@ -58,10 +58,7 @@ def test_an_outlined_caption_is_read(ocr, caption):
 
 @pytest.mark.parametrize("caption", CAPTIONS[3:], ids=["Hebrew", "Arabic"])
 def test_right_to_left_comes_out_in_logical_order(ocr, caption):
-    text, unexamined = read(ocr, meme(caption))
-    wanted = unicodedata.normalize("NFKC", caption)
-    assert fuzz.ratio(text, wanted) > 70 > fuzz.ratio(text, wanted[::-1])  # a few letters are wrong
-    assert not unexamined
+    assert read(ocr, meme(caption)) == (unicodedata.normalize("NFKC", caption), set())
 
 
 def test_each_line_is_read_in_its_own_script(ocr):
@@ -72,6 +69,32 @@ def test_each_line_is_read_in_its_own_script(ocr):
 @pytest.mark.parametrize("word", ["მადლობა", "Բարև ձեզ"], ids=["Georgian", "Armenian"])
 def test_a_short_caption_in_a_script_that_is_not_read_is_named(ocr, word):
     assert read(ocr, meme(word))[1] == {"unreadable_text"}
+
+
+def test_latin_words_beside_it_do_not_hide_an_unread_caption(ocr):
+    assert read(ocr, meme("GOOD MORNING FRIENDS", "მადლობა"))[1] == {"unreadable_text"}
+
+
+@pytest.mark.parametrize(
+    ("foreign", "caption", "named"),
+    [(0.85, "", True), (0.85, "GOOD MORNING", False), (0.999, "GOOD MORNING", True)],
+    ids=["alone", "a logo beside a caption", "clear writing beside a caption"],
+)
+def test_an_unread_line_beside_a_caption_must_be_clearly_writing(runtime, foreign, caption, named):
+    scripts = Scripts(runtime)
+    scripts._script = lambda inks: [np.array([[1 - foreign], *[[0]] * 9, [foreign]])]
+    box = Box(x=320, y=60, length=300, height=50, angle=0, score=0.85)
+    lines = [Line(box=box, text="wnv", confidence=0.4)]
+    lines += [Line(box=replace(box, y=200), text=caption, confidence=1)] * bool(caption)
+    assert scripts.read(meme(), lines, lambda cost: True, list) == (lines, named)
+
+
+def test_the_longest_idle_engine_is_freed(runtime, monkeypatch):
+    monkeypatch.setattr(tesseract, "_MOST_IDLE", 2)
+    engines = Scripts(runtime)._tesseract
+    for language in ("rus", "ell", "rus", "heb"):
+        engines.read(np.full((40, 80), 255, np.uint8), language)
+    assert [language for language, _ in engines._idle] == ["heb", "rus"]
 
 
 def test_latin_never_reaches_tesseract(ocr, monkeypatch):
