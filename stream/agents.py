@@ -15,6 +15,7 @@ from faust.types import StreamT
 from mode import CrashingSupervisor
 
 from memetag.models.errors import BadPost, SetupError
+from memetag.models.opinion.adviser import Asked
 from memetag.models.opinion.opinions import Opinion
 from memetag.models.post import Content
 from memetag.models.verdict import Judged, Verdict
@@ -28,7 +29,7 @@ from memetag.stream.kafka.consumer import App, Delivery
 from memetag.stream.kafka.ledger import Partition, Shares, Ticket
 from memetag.stream.kafka.outbox import Outbox
 from memetag.stream.parts import Examined, Parts, Piece
-from memetag.stream.second_opinion import SecondOpinions, unloaded
+from memetag.stream.second_opinion import SecondOpinions, answered, is_done, unloaded
 from memetag.stream.settings import WorkerSettings
 from memetag.stream.wire.links import CROWDED, Links, postponed
 from memetag.stream.wire.parser import Link, ParsedPost, Parser
@@ -83,6 +84,7 @@ class Posts:
         records, retries = max(_OPEN_RECORDS, 2 * parts.slots), self.settings.retries
         self.shares = Shares(records=records, total_bytes=parts.total_bytes, retries_topic=retries)
         self._in_order: defaultdict[Partition, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._answered: list[tuple[Decided, Ticket]] = []  # reposts, on their way out
         self._in_hand: set[asyncio.Task[object]] = set()
         self._reposted: dict[tuple[str | None, str | None], Judged] = {}
 
@@ -143,12 +145,13 @@ class Posts:
             for post, ticket in posts:
                 if ledger.closed:
                     return
-                if decided := self._repost(post, stored, answers):
+                parts = self._repost(post, stored)
+                if parts and (decided := self._decide_repost(post, ticket, parts, answers)):
                     reposts.append((decided, ticket))
-                if reposts and (not decided or ticket is posts[-1][1]):
+                if reposts and (not parts or ticket is posts[-1][1]):
                     self._start(self._publish_reposts(reposts))
                     reposts = []
-                if not decided:
+                if not parts:
                     await self._begin(post, ticket)
         ledger.admitting[partition] -= 1
 
@@ -180,23 +183,42 @@ class Posts:
         await asyncio.sleep(_SCHEMA_RETRY_SECONDS)
         return None
 
-    def _repost(
-        self, post: ParsedPost, stored: Mapping[str, Assessed], answers: Mapping[str, Opinion]
-    ) -> Decided | None:
-        """The verdict, if that is all that the post needs."""
+    def _repost(self, post: ParsedPost, stored: Mapping[str, Assessed]) -> list[Judged]:
+        """Its parts, if the post needs no download and none of the bundle's models."""
         parts = []
         for content in _inline(post):
             known = stored.get(content.key)
             if not known or known.bundle is not self._inference.current:
-                return None
+                return []
             if self.replica.completions(content.sha256, known.result):
-                return None
+                return []
             parts.append(self._part(known, content.sha256, content.overlay_text))
-        if self._opinions:
-            parts = self._opinions.at_once(parts, answers)
-        if not parts:
-            return None
-        return Decided(self._verdict(post, parts, None), post, parts, None, self.replica.position)
+        return parts
+
+    def _decide_repost(
+        self, post: ParsedPost, ticket: Ticket, parts: list[Judged], answers: Mapping[str, Opinion]
+    ) -> Decided | None:
+        """None if it is left to wait for a second opinion."""
+        position = self.replica.position
+        if self._opinions and (asked := self._opinions.ask_again(post, parts, answers)):
+            if not is_done(asked):
+                self._start(self._await_repost(unloaded(post), ticket, parts, asked, position))
+                return None
+            parts = answered(parts, asked)
+        return Decided(self._verdict(post, parts, None), post, parts, None, position)
+
+    async def _await_repost(
+        self, post: ParsedPost, ticket: Ticket, parts: list[Judged], asked: Asked, position: int
+    ) -> None:
+        """Copies of a meme wake together, and the first of them publishes all."""
+        assert self._opinions
+        parts, _ = await self._opinions.wait(asked, post, ticket, parts, None)
+        decided = Decided(self._verdict(post, parts, None), post, parts, None, position)
+        self._answered.append((decided, ticket))
+        await asyncio.sleep(0)
+        together, self._answered = self._answered, []
+        if together:
+            await self._publish_reposts(together)
 
     async def _begin(self, post: ParsedPost, ticket: Ticket) -> None:
         begun = []

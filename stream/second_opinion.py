@@ -8,7 +8,7 @@ from cachetools import TTLCache
 from pydantic_core import to_json
 
 from memetag.models.assessment import Assessment
-from memetag.models.opinion.adviser import Adviser
+from memetag.models.opinion.adviser import Adviser, Asked
 from memetag.models.opinion.doubts import Doubts, key_of
 from memetag.models.opinion.opinions import Opinion, with_opinions
 from memetag.models.post import Content, Source
@@ -25,8 +25,6 @@ WAITING_BYTES = 64 * 2**20  # for all posts that wait
 _BYTES_FOR_A_PART = 16 * 2**10  # beside its words
 _DOWNLOADED_BYTES, _DOWNLOADED_SECONDS = 64 * 2**20, 120
 _REDIS_CONNECTIONS = 4
-
-Asked = Mapping[int, asyncio.Future[Opinion]]
 
 
 class SecondOpinions:
@@ -53,15 +51,12 @@ class SecondOpinions:
         keys = [key_of(key[:64], r.text) for key, r in found if isinstance(r, Assessment)]
         return await self._adviser.stored(keys)
 
-    def at_once(self, parts: Sequence[Judged], stored: Mapping[str, Opinion]) -> list[Judged]:
-        """A repost's parts with their stored answers. Empty if it must ask."""
-        opinions = {}
-        for question in self._doubts.questions(parts, None):
-            if opinion := self._adviser.among(stored, question):
-                opinions[question.at] = opinion
-            elif question.wanted:
-                return []
-        return with_opinions(parts, None, opinions)[0]
+    def ask_again(
+        self, post: ParsedPost, parts: Sequence[Judged], stored: Mapping[str, Opinion]
+    ) -> Asked:
+        """As `ask`, for a repost with no links and no caption."""
+        images = [piece.image if isinstance(piece, Content) else None for piece in post.parts]
+        return self._adviser.begin_with(stored, self._doubts.questions(parts, None), images)
 
     async def ask(self, post: ParsedPost, parts: Sequence[Judged], caption: Judged | None) -> Asked:
         """It does not wait for the endpoint. Empty if the post is not in doubt."""
@@ -84,7 +79,7 @@ class SecondOpinions:
         """Until the answers or their deadline come, or a drain does. Give it a post `unloaded`."""
         size = _size(post, [*parts, caption] if caption else parts)
         fits = self._waiting_bytes + size <= WAITING_BYTES
-        if fits and not ticket.ledger.closed and not all(f.done() for f in asked.values()):
+        if fits and not ticket.ledger.closed and not is_done(asked):
             ticket.ledger.set_aside(ticket)
             self._waits.add(drain := asyncio.get_running_loop().create_future())
             self._waiting_bytes += size
@@ -122,6 +117,15 @@ class _InRedis:
 
 def _name(asker: str, key: str) -> str:
     return f"memetag:opinions:{asker}:{key}"
+
+
+def is_done(asked: Asked) -> bool:
+    return all(each.done() for each in asked.values())
+
+
+def answered(parts: Sequence[Judged], asked: Asked) -> list[Judged]:
+    """For a repost whose opinions are done."""
+    return with_opinions(parts, None, {at: each.result() for at, each in asked.items()})[0]
 
 
 def unloaded(post: ParsedPost) -> ParsedPost:

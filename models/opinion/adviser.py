@@ -28,6 +28,8 @@ _IMAGE_BYTES_IN_HAND = 64 * 2**20  # of those that wait to be shrunk
 _REFUSALS_SECONDS = 60  # for which a meme that got no usable answer is not asked about again
 
 log = logging.getLogger(__name__)
+# By `Question.at`. Each is done within the deadline. Copies share them, so cancel none.
+Asked = Mapping[int, asyncio.Future[Opinion]]
 _Picture = asyncio.Future[bytes | None]
 
 
@@ -82,29 +84,37 @@ class Adviser:
     async def stored(self, keys: Sequence[str]) -> dict[str, Opinion]:
         return await self._answers.opinions(self._asker, keys) if keys else {}
 
-    async def begin(
-        self, questions: Sequence[Question], images: Sequence[bytes | None]
-    ) -> dict[int, asyncio.Future[Opinion]]:
-        """By `Question.at`. Each is done within the deadline. Copies share them: cancel none."""
-        stored = await self.stored([key for each in questions for key in self._keys(each)])
+    async def begin(self, questions: Sequence[Question], images: Sequence[bytes | None]) -> Asked:
+        found = await asyncio.gather(*map(self._recall, questions))
+        stored = {q.key: opinion for q, opinion in zip(questions, found, strict=True) if opinion}
+        return self.begin_with(stored, questions, images)
+
+    def begin_with(
+        self,
+        stored: Mapping[str, Opinion],
+        questions: Sequence[Question],
+        images: Sequence[bytes | None],
+    ) -> Asked:
+        """For a caller that has looked for the stored answers."""
         begun = {}
         for question in questions:
-            if opinion := self.among(stored, question):
+            if opinion := stored.get(question.key):
                 begun[question.at] = _done(opinion)
             elif question.wanted:
                 image = images[question.at] if question.has_picture else None
                 begun[question.at] = self._flight(question, image)
         return begun
 
-    def among(self, stored: Mapping[str, Opinion], question: Question) -> Opinion | None:
-        return next((stored[key] for key in self._keys(question) if key in stored), None)
-
     def without_answer(self, status: OpinionStatus) -> Opinion:
         return Opinion(status=status, model=self._model)
 
-    def _keys(self, question: Question) -> list[str]:
-        copy = self._answered_as.get(question.meme, question.key)
-        return [question.key] if copy == question.key else [question.key, copy]
+    async def _recall(self, question: Question) -> Opinion | None:
+        """Its own answer, or else a copy's, which then becomes its own."""
+        own, copy = question.key, self._answered_as.get(question.meme, question.key)
+        stored = await self.stored([own, copy])
+        if own not in stored and copy in stored:
+            await self._answers.put_opinion(self._asker, own, stored[copy])
+        return stored.get(own) or stored.get(copy)
 
     def _flight(self, question: Question, image: bytes | None) -> asyncio.Future[Opinion]:
         if flight := self._flights.get(question.meme):
@@ -143,7 +153,7 @@ class Adviser:
                 if picture and not jpeg:
                     return self.without_answer("no_picture")
                 # A copy's request may have ended since the last look, here or on another worker.
-                if known := self.among(await self.stored(self._keys(question)), question):
+                if known := await self._recall(question):
                     return known
                 opinion = await self._request(question, jpeg)
                 self._answered_as[question.meme] = question.key

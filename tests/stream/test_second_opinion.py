@@ -11,6 +11,7 @@ from kafka_rig import WebServer, json_post, plain_picture
 from kafka_rig import until as eventually
 from opinion_rig import Asked, Endpoint, by_words
 
+from memetag.models.post import Content
 from memetag.stream import second_opinion
 from memetag.stream.inference.cache import forget
 from memetag.stream.settings import WorkerSettings
@@ -79,10 +80,15 @@ def test_each_linked_part_is_shown_with_the_caption():
         in_worker(scenario, url_hosts=web.host)
 
 
-def test_a_waiting_post_holds_only_its_commit():
+@pytest.mark.parametrize("reposts", [False, True])
+def test_a_waiting_post_holds_only_its_commit(reposts):
     release = threading.Event()
 
     async def scenario(worker, endpoint):
+        for shade in range(2 * reposts):
+            await worker.posts.assessor.assess(
+                Content(image=plain_picture(shade), overlay_text="coded")
+            )
         # More than there are slots.
         records = [worker.record(meme("coded", shade=n % 2)) for n in range(100)]
         held = [weakref.ref(record) for record in records]

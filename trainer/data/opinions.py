@@ -69,9 +69,9 @@ def _answers(file: Path) -> Iterator[tuple[str, Example]]:
             continue
         # With a caption, the answer is not about the picture by itself.
         for at, part in enumerate([] if verdict.caption else verdict.parts):
-            chance = dict(part.scores).get(SECOND_OPINION)
-            sure = chance is not None and max(chance, 1 - chance) >= SURE
-            if sure and part.sha256 and not part.overlay_sha256:
+            if (chance := dict(part.scores).get(SECOND_OPINION)) is None:
+                continue
+            if max(chance, 1 - chance) >= SURE and part.sha256 and not part.overlay_sha256:
                 row = Example(
                     source=SOURCE,
                     where=f"{where}, image {at}",

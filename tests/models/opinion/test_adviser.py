@@ -171,7 +171,7 @@ def test_copies_ask_once_and_another_caption_model_or_policy_asks_again(tmp_path
         adviser = adviser_for(endpoint, answers)
         copies = await asyncio.gather(*(ask(adviser, "coded", meme="m") for _ in range(20)))
         copies += [await ask(adviser, "CODED", meme="m")]
-        copies += [await ask(adviser_for(endpoint, answers), "coded", wanted=False)]
+        copies += [await ask(adviser_for(endpoint, answers), "CODED", wanted=False)]
         assert ({each.answer.chance for each in copies}, len(endpoint.asked)) == ({0.95}, 1)
         assert await ask(adviser, "unknown", wanted=False) is None
         await ask(adviser, "coded", "typed")
