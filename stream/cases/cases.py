@@ -62,6 +62,8 @@ class Cases:
 
     async def join(self, key: str, finding: Finding) -> tuple[str, bool]:
         """Its case, and whether it has opened that."""
+        if not (finding.found.pdq or finding.found.text):  # it failed, or has been forgotten
+            return _id(key), True
         signature = Signature.of(finding.found, typed=bool(finding.overlay_text))
         lookups = _lookups(signature)
         async with self._one_at_a_time:
@@ -82,13 +84,13 @@ class Cases:
 
 
 async def forget(settings: RedisSettings, image: str) -> int:
-    """Delete all that Redis has of an image, and the lookups that name it. Counts its entries."""
+    """Delete all that Redis has of an image, with the lookups that name it. Counts cache entries."""
     async with cache.connected(settings) as connection:
         redis = await connection.client()
         names = [n.decode() async for n in redis.scan_iter(f"{_MEMBER}{image}*", count=10_000)]
-        for member in (await Cache(connection, settings.cache_ttl).read(names, _member)).values():
-            if lookups := _lookups(member.signature):
-                await redis.delete(*lookups)
+        members = await Cache(connection, settings.cache_ttl).read(names, _member)
+        for name, member in members.items():
+            await redis.delete(name, *_lookups(member.signature))
     return await cache.forget(settings, image)
 
 

@@ -60,9 +60,11 @@ async def test_an_offset_waits_until_the_broker_has_the_verdict():
     async with running() as worker:
         held = worker.producer.held = []
         await worker.deliver(worker.record(b"fine"))
-        await until(lambda: held)
-        assert worker.ledger.uncommitted == {}
-        held[0].set_result(None)
+        await until(lambda: len(held) == 2)  # and what the window keeps of the post
+        for acknowledgement in held:
+            await asyncio.sleep(0.01)
+            assert worker.ledger.uncommitted == {}
+            acknowledgement.set_result(None)
         await until(lambda: worker.ledger.uncommitted == {POSTS: 1})
 
 
