@@ -14,6 +14,7 @@ _RAREST = 2.0
 _RAREST_BY_LENGTH = {1: 6.5, 2: 5.0, 3: 3.3, 4: 3.0, 5: 2.7, 6: 2.4}  # most short runs occur
 _RAREST_IN_A_RUN = 4.5
 _LONGEST_RUN = 60
+_PUNCTUATION = regex.compile(r"(?<=\p{L})[-.,:;!?/]+(?=\p{L})")
 _UNREAD = regex.compile(r"[^\p{L}\p{M}\p{N}\p{Extended_Pictographic}\s]+|[\u0300-\u036f\ufe0f©®★]")
 _AMONG_LETTERS = regex.compile(r"(?<=\p{L})[01]+|[01]+(?=\p{L})|\b1\b")
 _AS_LETTERS = str.maketrans("01", "oi")
@@ -21,7 +22,8 @@ _AS_LETTERS = str.maketrans("01", "oi")
 
 def folded(text: str) -> str:
     """Without case, accents and punctuation. OCR cannot tell I from l and 1, or O from 0."""
-    plain = _UNREAD.sub("", normalize("NFKD", text).casefold()).replace("l", "i")
+    plain = _PUNCTUATION.sub(" ", normalize("NFKD", text).casefold())
+    plain = _UNREAD.sub("", plain).replace("l", "i")
     return _AMONG_LETTERS.sub(lambda digits: digits[0].translate(_AS_LETTERS), plain)
 
 
@@ -52,7 +54,7 @@ def lexicon_for(words: Sequence[str]) -> Lexicon | None:
 def is_legible(words: Sequence[str], lexicon: Lexicon | None) -> bool:
     """Whether most of it is words. Other scripts count, as a bad reading seldom gives them."""
     known = (w for w in words if (w in (lexicon or ()) and len(w) > 1) or _is_foreign(w))
-    return sum(map(len, known)) > 0.6 * sum(map(len, words))
+    return sum(map(len, known)) > 0.5 * sum(map(len, words))
 
 
 def frequency(words: Sequence[str], lexicon: Lexicon) -> float:

@@ -46,8 +46,11 @@ def compare(judged: Signature, posted: Signature) -> Likeness:
         return "different"
     apart = distance(judged, posted)
     same_hash = apart is not None and apart <= MAX_DISTANCE
+    if words == "illegible":  # slang on the same template, unless a mirror explains it
+        is_mirrored = judged.pdq and posted.pdq and _apart(judged.pdq, posted.pdq) > MAX_DISTANCE
+        return "near" if same_hash and is_mirrored else "different"
     own = {*chain(*caption(judged.words or ""))}
-    distinctive = words != "illegible" and len("".join(own).encode()) >= _DISTINCTIVE
+    distinctive = words != "partial" and len("".join(own).encode()) >= _DISTINCTIVE
     enough = _SAME_PICTURE if distinctive else _SAME_PICTURE_ALONE
     if same_hash or similarity(judged.embedding, posted.embedding) >= enough:
         return "copy" if words == "same" else "near"
@@ -58,8 +61,7 @@ def distance(a: Signature, b: Signature) -> int | None:
     """Between their hashes, with one picture mirrored if that is nearer."""
     if not (a.pdq and b.pdq):
         return None
-    differing = int(a.pdq, 16) ^ int(b.pdq, 16)
-    return min(differing.bit_count(), (differing ^ _MIRROR).bit_count())
+    return min(_apart(a.pdq, b.pdq), _apart(a.pdq, mirrored(b.pdq)))
 
 
 def mirrored(pdq: str) -> str:
@@ -85,3 +87,7 @@ def min_hashes(words: str | None) -> NDArray[np.uint32]:
     shingles = np.correlate(points, _POWERS)
     shingles ^= shingles >> 15
     return (shingles[:, None] * _MULTIPLIERS).min(axis=0)
+
+
+def _apart(first: str, second: str) -> int:
+    return (int(first, 16) ^ int(second, 16)).bit_count()

@@ -16,10 +16,10 @@ from rapidfuzz.distance import Indel, Levenshtein
 
 from memetag.models.bank.lexicon import Lexicon, folded, frequency, is_legible, lexicon_for
 
-Agreement = Literal["same", "similar", "illegible", "different"]
+Agreement = Literal["same", "similar", "partial", "illegible", "different"]
 Words = tuple[str, ...]  # as `folded` gives them
-# OCR's, a writer's, or either's: a word that one letter turns into another, or any other doubt.
-_Cause = Literal["slip", "change", "letter", "doubt"]
+# OCR's, a writer's, OCR's if the rest is garbled too, or either's.
+_Cause = Literal["slip", "change", "maybe", "doubt"]
 
 _WATERMARK = re.compile(
     r"(?i)(?<!\S)(\S{1,40}\.(com|net|org|co|ly)\b\S*|(@|[ur]/)\S+"
@@ -30,11 +30,13 @@ _NEGATIONS = {"no", "not", "never", "dont"}
 _ONE_LETTER_APART = {("can", "cant"), ("he", "she"), ("ever", "never")}
 _FEW_LETTERS = 9
 _PAIRED = 70  # percent of a line that the other reading has
+_BLURRED = 45  # percent of the letters that a very bad reading still has
 _MOST_SOUGHT = 64  # such lines, and letters of each, since that search is slow
 _COMMON = 4.3  # Zipf. OCR makes a rare word of a common one, as "hose" of "house".
 _FAR_RARER = 3.0  # Zipf. "hove" is seldom anything but "have".
 _FUNCTION_WORD = 5.5  # Zipf. A sentence has one, and a name or a watermark has none.
 _MOST_LOST = 0.35  # of the blocked caption's letters
+_MOST_SWAPPED = 0.2  # of them, in lines that gave way to others
 _MOST_ADDED = 60  # bytes. More is a text of its own, even in a language with no lexicon.
 _MOST_SLIPS = 0.05  # of its words. With more, a changed word may be one more slip.
 
@@ -60,10 +62,13 @@ def joined(lines: Sequence[Words]) -> str:
 
 
 def agreement(blocked: str, posted: str) -> Agreement:
-    """`similar` is a badly read copy, or a copy with a sentence more or less."""
+    """`similar` is a badly read copy, or a copy with a sentence more or less.
+
+    `partial` is too little of the words to tell, and `illegible` other letters that are no words.
+    """
     a, b = caption(blocked), caption(posted)
     if not (a and b):
-        return "same" if blocked == posted != "" else "illegible"
+        return "same" if blocked == posted != "" else "partial"
     if joined(a) == joined(b):
         return "same"
     (a_kept, missing), (b_kept, added) = _paired(a, b), _paired(b, a)
@@ -73,8 +78,11 @@ def agreement(blocked: str, posted: str) -> Agreement:
     ours, theirs = lexicon_for([*chain(*a)]), lexicon_for([*chain(*b)])
     written = [line for line in added if is_legible(line, theirs)]
     if lost > _MOST_LOST:
-        rewritten = written or any(is_legible(each.theirs, theirs) for each in differences)
-        return "different" if rewritten else "illegible"
+        if written or any(is_legible(each.theirs, theirs) for each in differences):
+            return "different"
+        new = joined(added)
+        blurred = len(new) < _FEW_LETTERS or fuzz.ratio(new, joined(missing)) >= _BLURRED
+        return "partial" if blurred else "illegible"
     if not (lexicon := ours or theirs):
         return "similar"
     causes = Counter(_cause(each, lexicon) for each in _unless_moved(differences))
@@ -84,9 +92,10 @@ def agreement(blocked: str, posted: str) -> Agreement:
     replaced = removed and written and (says_more or len(missing) == len(added) == 1)
     if causes["change"] or replaced:
         return "similar" if garbled else "different"
-    doubtful = causes["doubt"] or (causes["letter"] and not garbled) or (removed and written)
+    doubtful = causes["doubt"] or (causes["maybe"] and not garbled) or (removed and written)
+    swapped = bool(added) and len(joined(missing)) > _MOST_SWAPPED * len(joined(a))
     extended = len(joined(b).encode()) - len(joined(a).encode()) > _MOST_ADDED
-    return "similar" if doubtful or says_less or says_more or extended else "same"
+    return "similar" if doubtful or says_less or says_more or swapped or extended else "same"
 
 
 def _cause(difference: _Difference, lexicon: Lexicon) -> _Cause:
@@ -98,19 +107,20 @@ def _cause(difference: _Difference, lexicon: Lexicon) -> _Cause:
     if (shorter, longer) in _ONE_LETTER_APART or (not shorter and _NEGATIONS & {*x, *y}):
         return "change"
     if not rarer:  # one side is not made of words
-        near = distance <= max(1, len(longer if len(shorter) > 4 else shorter) / 2)
-        if near or not any(is_legible([word], lexicon) for word in x + y):
+        if distance <= min(3, max(1, len(longer if len(shorter) > 4 else shorter) / 2)):
             return "slip"
+        if not any(is_legible([word], lexicon) for word in x + y):
+            return "maybe" if len(shorter) > 3 else "slip"
         unlike = commoner and len(shorter) > 2 and distance > 0.75 * len(longer)
         return "change" if unlike else "doubt"
     if not shorter:  # a crop takes words from the ends of lines
         return "slip" if distance == 1 else "doubt" if ends_a_line else "change"
     if (shorter + longer).isdigit():
-        return "letter"
+        return "maybe"
     if distance > 1 or (len(shorter) == len(longer) and rarer >= _COMMON):
         return "change"
     cropped = ends_a_line and shorter in longer
-    return "slip" if cropped or commoner - rarer > _FAR_RARER else "letter"
+    return "slip" if cropped or commoner - rarer > _FAR_RARER else "maybe"
 
 
 def _has_sentence(lines: Sequence[Words], lexicon: Lexicon) -> bool:

@@ -33,6 +33,8 @@ def signed(words=WORDS, pdq=FAR, embedding=PICTURE, **more):
         (signed(pdq=None, embedding=None), "different"),
         (signed(f"{WORDS}\njust kidding"), "near"),
         (signed("", pdq=HASH), "near"),
+        (signed("yab 9lpni2 y19v9", pdq=mirrored(HASH)), "near"),
+        (signed("pffffft haahahha", pdq=HASH), "different"),
         (signed(""), "different"),
         (signed(WORDS.replace("love", "hate"), pdq=HASH), "different"),
     ],

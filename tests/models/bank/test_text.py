@@ -93,6 +93,9 @@ def test_a_changed_word_makes_another_caption_even_beside_a_slip(before, after, 
         (CAPTION, f"{CAPTION} 🔪"),
         (CAPTION, CAPTION.partition("\n")[0]),
         (f"{CAPTION}\nmemes.example.com", f"{CAPTION}\njust kidding"),
+        ("who is panicking? you are! no you are", "who is panicking?they are! no you are"),
+        ("he did nothing\nwrongse my mind", "he did nothing\nrightge my mind"),
+        ("60 fps cap\nhard to swallow pills", "yeet meh\nhard to swallow pills"),
         ("?!", "..."),
     ],
 )
@@ -126,6 +129,6 @@ def test_a_shared_opening_makes_no_copy():
     assert both_ways(first, second) == {"different"}
 
 
-@pytest.mark.parametrize("reading", ["", "3J9O39 DOOG 3RA 2RUO8HGI3N", "memes.example.com"])
-def test_a_reading_without_words_is_no_evidence(reading):
-    assert agreement(CAPTION, reading) == "illegible"
+@pytest.mark.parametrize("reading", ["", "memes.example.com", "TNF MEICNBQVRS AHF CQQD\nVVF CAM TBVSI"])
+def test_too_little_of_the_words_is_no_evidence(reading):
+    assert agreement(CAPTION, reading) == "partial"
