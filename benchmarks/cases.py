@@ -1,7 +1,7 @@
 """How many cases copies make, and whether different memes share one.
 
 python benchmarks/cases.py workers MEME [OTHER...]   200 edits of one meme, through two workers
-python benchmarks/cases.py readings DATA WORK        the images of bank_copies.py, as if all flagged
+python benchmarks/cases.py readings DATA WORK SPLIT  the images of bank_copies.py, as if all flagged
 """
 
 import asyncio
@@ -91,5 +91,5 @@ if __name__ == "__main__":
         if mode == "workers":
             through_workers(running, first, rest)
         else:
-            all_read = [r for r in readings(first, "test", rest[0] / "readings") if r.features.text]
-            asyncio.run(from_readings(running, all_read))
+            all_read = readings(first, str(rest[1]), rest[0] / "readings")
+            asyncio.run(from_readings(running, [each for each in all_read if each.features.text]))

@@ -84,7 +84,7 @@ class Cases:
 
 
 async def forget(settings: RedisSettings, image: str) -> int:
-    """Delete all that Redis has of an image, with the lookups that name it. Counts cache entries."""
+    """Delete an image's cases, the lookups that name it, and its cache entries. Counts those."""
     async with cache.connected(settings) as connection:
         redis = await connection.client()
         names = [n.decode() async for n in redis.scan_iter(f"{_MEMBER}{image}*", count=10_000)]

@@ -33,9 +33,9 @@ class Finding:
 
     @classmethod
     def of(cls, judged: Judged) -> Self:
-        part, found, problem = judged.part, judged.result, None
-        if isinstance(found, BadPost):
-            found, problem = judged.found, (found.code, found.message)
+        part, result = judged.part, judged.result
+        found = judged.found if isinstance(result, BadPost) else result
+        problem = (result.code, result.message) if isinstance(result, BadPost) else None
         opinion = _opinion_in(part)
         return cls(part.sha256, judged.overlay, found, problem, part.match, opinion, judged.judge)
 

@@ -48,7 +48,7 @@ def rows_of(kept: Kept, line: int, position: int, *, again: bool) -> bytes:
     post = _hash(f"{envelope.source}\n{envelope.id}")
     shared = (line, again, kept.found_at.timestamp(), position, _hash(envelope.id), post)
     for each in kept.findings:
-        names = _name(each.sha256), _name(each.match and each.match.entry)
+        names = _name(each.sha256), _name(each.match.entry if each.match else None)
         pdq, words = each.found.pdq, _words(each.found.text)
         for code in [bytes.fromhex(p.hash) for p in (pdq, *pdq.stored)] if pdq else [b""]:
             rows.append(_PACKED.pack(*shared, *names, code, words))

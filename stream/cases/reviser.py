@@ -202,7 +202,7 @@ class Reviser:
     def _cause(self, old: Match | None, new: Match | None) -> str | None:
         """The entry whose decision turned one match into the other."""
         if not (old and new):
-            return (match := old or new) and match.entry
+            return match.entry if (match := old or new) else None
         if (old.entry, old.decision) == (new.entry, new.decision):
             return None
         now = self._replica.standing(old.entry)

@@ -147,18 +147,18 @@ class Window:
         return posts
 
     async def _read(self, seeker: KafkaConsumer, places: Rows) -> list[tuple[int, Kept]]:
-        found, record = [], None
+        found, last = [], None
         seeker.resume(self._partition)
         for offset, group in groupby(places.tolist(), key=itemgetter(0)):
-            if not record or offset - record.offset > _READ_THROUGH:
+            if last is None or offset - last > _READ_THROUGH:
                 seeker.seek(self._partition, offset)
             try:
                 while (record := await seeker.getone()).offset < offset:
                     pass
             except errors.OffsetOutOfRangeError:
-                record = None
+                last = None
                 continue
-            values = (record.value or b"").split(b"\n")
+            last, values = offset, (record.value or b"").split(b"\n")
             for _, line, post, _ in group:
                 try:
                     found.append((post, _KEPT.validate_json(values[line])))
