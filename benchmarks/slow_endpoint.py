@@ -90,7 +90,7 @@ class Run:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--memes", type=int, default=40, help="New ones in each round's backlog.")
+    parser.add_argument("--memes", type=int, default=30, help="New ones in each round's backlog.")
     parser.add_argument("--reposts", type=int, default=5000, help="In each round's backlog.")
     given = parser.parse_args()
     alone = max(2, given.memes // 5)
