@@ -18,7 +18,7 @@ from threading import Event, Thread
 
 import psutil
 from heavy_images import WORST
-from kafka_rig import Rig, WebServer, json_post
+from kafka_rig import Rig, WebServer, json_post, until
 
 import memetag
 from memetag.local import stack as local
@@ -119,7 +119,9 @@ def ahead_of_memes(what: str, heavy: dict[str, bytes], **settings: str) -> bool:
                 rig.post(id, value)
             rig.wait(*memes)
             waited = time.monotonic() - start
-            parts = [part for v in rig.wait(*heavy, seconds=3600) for part in v["parts"]]
+            until(lambda: not worker.metric("memetag_consumer_lag"), 3600)  # retries too
+            rig.all_records("verdicts")
+            parts = [part for verdict in rig.wait(*heavy) for part in verdict["parts"]]
             finished = time.monotonic() - posted
         cpu += sum(sum(process.cpu_times()[:2]) for process in family)
         restarts = worker.metric("memetag_model_restarts_total")

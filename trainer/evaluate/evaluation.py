@@ -100,7 +100,7 @@ def _judged_post(
     """As a worker would judge it. Each score is the highest in any of its parts."""
     judge, caption = pipeline.judge, Caption.of(post.caption)
     parts = [judge.part(sample.sha256, None, found) for sample, found in images]
-    typed = caption and pipeline.judge_caption(caption, pipeline.result(caption), parts)
+    typed = pipeline.judge_caption(caption, pipeline.result(caption), parts) if caption else None
     if not (pieces := [*parts, typed] if typed else parts) or (post.image and not parts):
         return []
     at = judge.combine(Envelope(id=post.where), parts, typed).part
