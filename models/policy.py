@@ -22,6 +22,7 @@ CAUSES = (
     "cut_short",
     "unreadable_text",
     "unsupported_language",
+    "parts",
     "unsupported_media",
     "subtitles",
 )

@@ -200,5 +200,5 @@ def _size(content: Content | Caption) -> int:
 def _cut_short(assessed: Assessed) -> Assessed:
     if not isinstance(found := assessed.result, Assessment):
         return assessed
-    unexamined = (*found.unexamined, CUT_SHORT)
+    unexamined = tuple(sorted({*found.unexamined, CUT_SHORT}))
     return replace(assessed, result=found.model_copy(update={"unexamined": unexamined}))

@@ -17,6 +17,7 @@ from memetag.trainer.data.examples import Example
 from memetag.trainer.data.samples import Progress, Sampler, with_words, words_as_frame
 from memetag.trainer.evaluate.card import model_card
 from memetag.trainer.evaluate.evaluation import judge_examples
+from memetag.trainer.evaluate.posts import training_rows
 from memetag.trainer.fit.fitting import Fitted
 from memetag.trainer.fit.refresh import refreshed
 from memetag.trainer.fit.thresholds import with_caption_calibrations, with_thresholds
@@ -41,6 +42,7 @@ def train(
     texts = [example for example in examples if example.split == "val" and not example.image]
     _check_sources("--typed", settings.typed_sources, "validation texts", texts)
     sampler = Sampler.load(Runtime.choose(settings), progress)
+    examples = training_rows(examples, base, sampler)
     rate = settings.false_positive_rate
     if base and not settings.trains_afresh:
         fitted, ordinary = _refresh(base, examples, settings, sampler)
