@@ -61,7 +61,8 @@ def through_workers(servers: stack.Stack, meme: Path, others: list[Path]) -> Non
         [v["case_id"] for v in each] for each in (verdicts[:VARIANTS], verdicts[VARIANTS:])
     )
     print(f"{VARIANTS} variants, by case: {[n for _, n in Counter(ours).most_common()]}")
-    print(f"{len(others)} other memes: {len(set(filter(None, theirs)) - set(ours))} more cases")
+    flagged = [*filter(None, theirs)]
+    print(f"{len(flagged)} other flagged memes: {len(set(flagged) - set(ours))} more cases")
 
 
 async def from_readings(servers: stack.Stack, all_read: list[Reading]) -> None:
