@@ -188,8 +188,9 @@ def test_a_worker_goes_without_a_bank_only_by_the_flag(rig, locked_down):
 
 
 def test_a_worker_that_may_not_make_its_window_names_the_way_out(locked_down):
-    settings = WorkerSettings(**locked_down("describe") | {"window_topic": "denied"})
-    with pytest.raises(SetupError, match=r"Cannot create the topic denied.*--revision-hours 0"):
+    given = locked_down("describe")
+    settings = WorkerSettings(**given | {"window_topic": given["bank_topic"], "bank_topic": "any"})
+    with pytest.raises(SetupError, match=r"Cannot create the topic .*--revision-hours 0"):
         asyncio.run(_prepare_window(settings))
 
 
