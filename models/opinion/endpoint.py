@@ -8,7 +8,7 @@ from collections.abc import Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, Literal, TypeVar
 
 import httpx
@@ -18,6 +18,7 @@ from pydantic import BaseModel, Field, SecretStr, ValidationError
 from memetag.models.errors import SetupError
 
 _LONGEST_REPLY = 2**20  # bytes
+_MOST_TOKENS = 2_000  # an answer takes about 100, and a model may think first
 _BUSY = (408, 429, 500, 502, 503, 504, 529)
 _BACKOFF = Retry(total=10, backoff_factor=0.25)  # up to 0.5 s, 1 s, 2 s and so on
 # Providers have no common code for it.
@@ -63,9 +64,18 @@ class Endpoint:
     ) -> None:
         """`seconds` cover a whole request. A `patient` one asks again while the server is busy."""
         self._url, self._model = f"{url.rstrip('/')}/chat/completions", model
-        self._headers = {"Authorization": f"Bearer {key.get_secret_value().strip()}"} if key else {}
+        headers = {"Accept-Encoding": "identity"}  # a compressed reply has no bound
+        if key:
+            headers["Authorization"] = f"Bearer {key.get_secret_value().strip()}"
         self._seconds, self._patient = seconds, patient
-        self._tls = httpx.create_ssl_context()
+        self._client = partial(
+            httpx.AsyncClient,
+            headers=headers,
+            verify=httpx.create_ssl_context(),
+            timeout=None,
+            # A proxy from the environment would read the key and the pictures in plain HTTP.
+            trust_env=url.lower().startswith("https:"),
+        )
 
     async def ask(
         self, text: str, jpeg: bytes | None, *, rules: str | None = None, schema: object = None
@@ -81,6 +91,7 @@ class Endpoint:
         if schema:
             named = {"name": "answer", "strict": True, "schema": schema}
             request["response_format"] = {"type": "json_schema", "json_schema": named}
+            request["max_tokens"] = _MOST_TOKENS  # a schema allows white space without end
         backoff = _BACKOFF
         while True:
             try:
@@ -96,15 +107,15 @@ class Endpoint:
         try:
             async with (
                 asyncio.timeout(self._seconds),
-                httpx.AsyncClient(headers=self._headers, verify=self._tls, timeout=None) as client,
+                self._client() as client,
                 client.stream("POST", self._url, json=request) as reply,
             ):
-                async for chunk in reply.aiter_bytes():
+                async for chunk in reply.aiter_raw():
                     body += chunk
                     if len(body) > _LONGEST_REPLY:
                         break
-        except TimeoutError:
-            raise EndpointError("timeout", f"no answer in {self._seconds:g} s", True) from None
+        except TimeoutError:  # it may have been paid for, so it is not sent again
+            raise EndpointError("timeout", f"no answer in {self._seconds:g} s") from None
         except Exception as error:  # noqa: BLE001 (httpx lets errors of TLS and sockets through)
             cut_off = isinstance(error, httpx.ReadError | httpx.RemoteProtocolError)
             raise EndpointError("unavailable", type(error).__name__, cut_off) from None
@@ -127,6 +138,8 @@ def _answer(reply: httpx.Response, body: bytearray) -> str:
         choice = _Completion.model_validate_json(body).choices[0]
     except ValidationError:
         raise EndpointError("invalid", "the reply is not a chat completion") from None
+    if choice.finish_reason == "length" and not choice.message.content:
+        raise EndpointError("invalid", "the model used up its tokens before it answered")
     # What came before a filter stepped in is a fragment.
     if choice.finish_reason == "content_filter" or not choice.message.content:
         raise EndpointError("refused", "a content filter, or an empty answer")

@@ -1,6 +1,7 @@
 """Requests to an endpoint on loopback, sound and faulty."""
 
 import asyncio
+import gzip
 import io
 import json
 import logging
@@ -8,7 +9,7 @@ import threading
 import time
 
 import pytest
-from kafka_rig import plain_picture
+from kafka_rig import plain_picture, until
 from opinion_rig import Asked, Endpoint, by_words
 from PIL import Image
 
@@ -62,6 +63,12 @@ def hang_up(asked):
     asked.close_connection = True
 
 
+def compress(asked):
+    """A few kilobytes could become gigabytes, so even a sound reply is not unpacked."""
+    reply = json.dumps({"choices": [{"message": {"content": SOUND}}]})
+    asked.reply(200, gzip.compress(reply.encode()), **{"Content-Encoding": "gzip"})
+
+
 FAULTS = {
     "hangs": (Asked.hang, "timeout"),
     "trickles": (trickle, "timeout"),
@@ -75,6 +82,8 @@ FAULTS = {
     "says nothing": (lambda a: a.say(None), "refused"),
     "is a web page": (lambda a: a.reply(200, b"<html>"), "invalid"),
     "floods": (flood, "invalid"),
+    "compresses": (compress, "invalid"),
+    "only thinks": (lambda a: a.say(None, "length"), "invalid"),
     "chats": (lambda a: a.say(f"The poster wrote {SOUND} and {KEY}"), "invalid"),
     "gives percent": (lambda a: a.opine(95), "invalid"),
     "gives no number": (lambda a: a.opine(float("nan")), "invalid"),
@@ -102,6 +111,22 @@ def test_an_endpoint_that_is_down_or_a_mangled_key_is_unavailable(key, caplog):
         down = {"url": f"http://{LOOPBACK}:{claim_port()}"} if key == KEY else {}
         assert asyncio.run(ask(adviser_for(endpoint, key=key, **down))).status == "unavailable"
     assert KEY not in caplog.text
+
+
+def test_plain_http_never_goes_through_the_environments_proxy(monkeypatch):
+    with Endpoint() as endpoint, Endpoint() as proxy:
+        monkeypatch.setenv("http_proxy", f"http://{proxy.host}")
+        monkeypatch.setenv("no_proxy", "")
+        asyncio.run(ask(adviser_for(endpoint)))
+    assert (len(endpoint.asked), proxy.asked) == (1, [])
+
+
+def test_a_request_has_a_bounded_cost_even_for_a_patient_adviser():
+    with Endpoint(Asked.hang) as endpoint:
+        settings = OpinionSettings(**endpoint.settings, second_opinion_timeout=0.5)
+        opinion = asyncio.run(ask(Adviser(settings, InMemory(), shrink, patient=True)))
+        (asked,) = until(lambda: endpoint.asked)
+    assert (opinion.status, asked.body["max_tokens"]) == ("timeout", 2_000)
 
 
 def test_a_port_that_cannot_be_is_unavailable():
