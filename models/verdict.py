@@ -27,6 +27,7 @@ _SEVERITY: dict[Decision, int] = {"skip": 0, "allow": 1, "error": 2, "review": 3
 _QUOTED_BYTES = 200_000  # for the words and the moderators' labels in `parts` and `caption`
 _MOST_EVIDENCE = 24
 _NOTHING = Assessment()
+_NO_IMAGE = dict.fromkeys(["sha256", "pdq", "pdq_quality", "picture_embedding"])
 
 
 class Scores(BaseModel):
@@ -299,6 +300,7 @@ class Judge(BaseModel):
         decision, reasons = part.decision, part.reasons
         if unexamined:
             decision, reasons = self._with_unexamined(decision, reasons, unexamined)
+        a_part_decides = decision == part.decision
         entries = [each.part for each in judged]
         if holds(decision == "block" and reasons != [BANK_REASONS["block"]]):
             decision, reasons = "review", [*reasons, BLOCK_HELD]
@@ -319,6 +321,8 @@ class Judge(BaseModel):
         identity = f"{post}\n{part.sha256}\n{decision}"
         if len(entries) > 1:
             identity += "".join(f"\n{entry.sha256}\n{entry.decision}" for entry in entries)
+        if not a_part_decides:  # sent back as feedback, the verdict must not block a harmless image
+            part = part.model_copy(update=_NO_IMAGE)
         return Verdict(
             id=envelope.id,
             post_id=envelope.post_id,
@@ -345,7 +349,7 @@ class Judge(BaseModel):
             pdq=part.pdq,
             pdq_quality=part.pdq_quality,
             picture_embedding=part.picture_embedding,
-            part=worst_first[0] if worst_first[0] < len(parts) else None,
+            part=worst_first[0] if a_part_decides and worst_first[0] < len(parts) else None,
             parts=entries[: len(parts)],
             caption=entries[-1] if caption else None,
             model=judge.model,

@@ -284,8 +284,29 @@ async def test_a_path_that_takes_one_item_does_not_allow_the_rest():
         one, two = await worker.judge(post(b"fine"), post(b"fine", b"harm"))
         assert (one["decision"], one["unexamined"]) == ("allow", [])
         assert (two["decision"], two["unexamined"]) == ("review", ["parts"])
-        await worker.decide(**two | {"decision": "allow"})
+        await worker.decide(**two["parts"][0] | {"decision": "allow"})
         assert decisions(await worker.judge(post(b"fine", b"other"))) == ["review"]
+
+
+@in_a_loop
+async def test_blocking_a_post_for_its_unexamined_images_blocks_no_harmless_one():
+    async with running(image_base64_path="images.0.image_base64") as worker:
+        unseen, seen = await worker.judge(post(b"fine", b"harm"), post(b"harm", b"fine"))
+        assert (unseen["part"], seen["part"]) == (None, 0)
+        for verdict in (unseen, seen):
+            await worker.decide(**verdict | {"decision": "block"})
+        assert decisions(await worker.judge(b"fine", b"harm")) == ["allow", "block"]
+        (refused,) = worker.written("dead-letters")
+        assert History.read(refused).code == "invalid_feedback"
+
+
+@in_a_loop
+async def test_an_allow_sent_back_clears_only_the_part_that_decided():
+    async with running() as worker:
+        for expected in (["review", "review"], ["allow", "review"], ["allow", "allow"]):
+            (verdict,) = await worker.judge(post(b"harm one", b"harm two"))
+            assert of_parts(verdict) == expected
+            await worker.decide(**verdict | {"decision": "allow"})
 
 
 @in_a_loop
