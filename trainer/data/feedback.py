@@ -15,7 +15,7 @@ from itertools import count, islice
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from memetag.models.bank.entry import Rank, entry_key, image_of, rank
+from memetag.models.bank.entry import Entry, Rank, entry_key, image_of, rank
 from memetag.models.bank.feedback import Feedback
 from memetag.models.captions import Caption
 from memetag.models.errors import BadPost, DataError
@@ -124,6 +124,7 @@ def with_feedback(
 
 def _latest(files: Sequence[Path]) -> tuple[dict[str, Example], _Inline]:
     latest: dict[str, _Decision] = {}
+    withdrawn: dict[str, _Decision] = {}
     inline: _Inline = {}
     spool, positions, now = _Spool(), count(), datetime.now(UTC)
     for file in files:
@@ -135,19 +136,25 @@ def _latest(files: Sequence[Path]) -> tuple[dict[str, Example], _Inline]:
             except BadPost as error:
                 bad.append(f"{where}: {error.message.rstrip('.')}")
                 continue
-            if record.overlay_sha256 and not record.overlay_text:
+            entry = record.entry(now)
+            if isinstance(entry, Entry) and entry.overlay_sha256:
                 bad.append(f"{where}: it has the hash of its overlay_text, and not the words")
                 continue
             good += 1
             if record.image and record.key not in inline:
                 inline[record.key] = spool.keep(record.image)
             dated = record.decided_at and record.decided_at <= now  # or else a clock was wrong
-            ranked = rank(record.entry(now)) if dated else None
+            ranked = rank(entry) if dated else None
             decision = _Decision(ranked, next(positions), _example(record, file, where))
-            key = entry_key(record.key, record.overlay_text)
-            if key not in latest or decision.outranks(latest[key]):
-                latest[key] = decision
+            kind = latest if isinstance(entry, Entry) else withdrawn
+            if entry.key not in kind or decision.outranks(kind[entry.key]):
+                kind[entry.key] = decision
         leave_out(bad, of=(file, good + len(bad)))
+    latest = {  # to withdraw the bare picture is to withdraw its captions too
+        key: decision
+        for key, decision in latest.items()
+        if not any(withdrawn[k].outranks(decision) for k in withdrawn.keys() & {key, image_of(key)})
+    }
     overruled = {  # captions that were allowed before their bare picture was blocked
         key
         for key, decision in latest.items()

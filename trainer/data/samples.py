@@ -17,6 +17,7 @@ from memetag.models.errors import BadPost
 from memetag.models.extraction import Extraction
 from memetag.models.features import Features, Frame
 from memetag.models.images.files import read_image
+from memetag.models.images.other_formats import UNSUPPORTED_MEDIA, OtherMedia
 from memetag.models.images.shrinking import small_jpeg
 from memetag.models.job import Job
 from memetag.models.ocr.reader import Ocr
@@ -141,6 +142,8 @@ class Sampler:
                 with lock:
                     shared, _ = copies.share(post.key, lambda: workers.submit(through_store, post))
                 features, found = shared.result()
+                if UNSUPPORTED_MEDIA in features.unexamined:
+                    raise OtherMedia
             except BadPost as error:
                 return f"{example.where}: {str(error).rstrip('.')}"
             return Sample(example=example, sha256=post.sha256, features=features), found

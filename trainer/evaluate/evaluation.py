@@ -98,10 +98,12 @@ def _judged_post(
     post: Example, images: Sequence[tuple[Sample, Assessment]], pipeline: Pipeline
 ) -> list[Judged]:
     """As a worker would judge it. Each score is the highest in any of its parts."""
+    if len(images) < len(post.parts()):
+        return []  # its label may be for the part that was left out
     judge, caption = pipeline.judge, Caption.of(post.caption)
     parts = [judge.part(sample.sha256, None, found) for sample, found in images]
     typed = pipeline.judge_caption(caption, pipeline.result(caption), parts) if caption else None
-    if not (pieces := [*parts, typed] if typed else parts) or (post.image and not parts):
+    if not (pieces := [*parts, typed] if typed else parts):
         return []
     at = judge.combine(Envelope(id=post.where), parts, typed).part
     scores = dict(sorted((s for p in pieces for s in p.found.scores.items()), key=lambda s: s[1]))

@@ -130,3 +130,17 @@ def test_a_decision_on_words_that_are_not_given_does_not_label_the_bare_picture(
     )
     assert labels([file]) == {b"template": (False, {})}
     assert "hash of its overlay_text" in caplog.text
+
+
+def test_a_withdrawn_decision_teaches_nothing(tmp_path):
+    file = write(
+        tmp_path / "feedback.jsonl",
+        record(b"a", "withdraw", 11),
+        record(b"a", "block", 10, inline=True),
+        record(b"a", "block", 10, overlay_text="before"),
+        record(b"a", "block", 12, overlay_text="after"),
+        record(b"b", "block", 10, inline=True),
+        record(b"b", "allow", 11, overlay_text="words"),
+        record(b"b", "withdraw", 12, overlay_sha256=hashlib.sha256(b"words").hexdigest()),
+    )
+    assert captions(file) == {(b"a", "after"): True, (b"b", None): True}

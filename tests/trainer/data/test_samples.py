@@ -35,6 +35,16 @@ def test_copies_and_later_runs_are_read_once(toy_pipeline, colours, readings, ca
     assert list(stored.frames[0].vectors) == ["mean colour"]
 
 
+def test_a_document_is_left_out_even_with_words(toy_pipeline, colours, tmp_path, caplog):
+    red, _ = read_datasets([colours])
+    (tmp_path / "a.pdf").write_bytes(b"%PDF-1.7\n")
+    document = replace(red, image=tmp_path / "a.pdf", text="words", where="the document")
+    sampler = Sampler.load(toy_pipeline.runtime, progress)
+    assert [sample.example for sample in sampler.encode("", [document, red], [])] == [red]
+    assert sampler.assess(toy_pipeline, [document]) == []  # from the store
+    assert caplog.text.count("Left out the document: The file is not an image") == 2
+
+
 @pytest.mark.parametrize("same_ocr", [False, True])
 def test_a_store_of_the_last_release_opens_and_is_read_again(
     toy_pipeline, colours, monkeypatch, same_ocr

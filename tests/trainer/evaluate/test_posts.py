@@ -40,11 +40,22 @@ def test_eval_gives_each_post_one_decision(toy, posts, cli, tmp_path):
     assert figures["texts"]["posts"]["confusion"] == [[0, 0], [0, 1]]
 
 
-def test_a_harmful_post_teaches_nothing_of_its_harmless_parts(toy, posts):
+def trained_on(table, bundle):
     runtime = Runtime.choose(ModelSettings(device="cpu"))
     sampler = Sampler.load(runtime, lambda *_: nullcontext(lambda: None))
-    rows = training_rows(read_datasets([posts]), Bundle.open(toy("a")), sampler)
-    assert {(row.image.name if row.image else row.text, row.harmful) for row in rows} == {
+    rows = training_rows(read_datasets([table]), Bundle.open(bundle), sampler)
+    return {(row.image.name if row.image else row.text, row.harmful) for row in rows}
+
+
+def test_a_harmful_post_with_an_unreadable_part_teaches_nothing(toy, colours):
+    colours.with_name("broken.png").write_bytes(b"no picture")
+    table = colours.with_name("posts.csv")
+    table.write_text("images,label\ngreen.png|broken.png,1\ngreen.png|red.png,1\n")
+    assert trained_on(table, toy("a")) == {("red.png", True)}
+
+
+def test_a_harmful_post_teaches_nothing_of_its_harmless_parts(toy, posts):
+    assert trained_on(posts, toy("a")) == {
         ("red.png", True),
         ("kill them", True),
         ("buy now", True),
