@@ -25,6 +25,7 @@ ADVICE = (
 )
 _MINUTE = 60
 _IMAGE_BYTES_IN_HAND = 64 * 2**20  # of those that wait to be shrunk
+_MARGIN = 1.5  # times the latest answer's duration, which a question that queued must have left
 _REFUSALS_SECONDS = 60  # for which a meme that got no usable answer is not asked about again
 
 log = logging.getLogger(__name__)
@@ -77,6 +78,7 @@ class Adviser:
         self._cap = _Cap(settings.second_opinion_per_minute)
         self._shrinking: dict[_Picture, int] = {}  # the size of each one's image
         self._resting_until = 0.0
+        self._latest_seconds = 0.0  # that an answer took
         self.last_failure = ""
         self._flights: dict[str, asyncio.Future[Opinion]] = {}  # by meme
         self._answered_as: LRUCache[str, str] = LRUCache(WINDOW)  # the key of a meme's asked copy
@@ -148,16 +150,17 @@ class Adviser:
     async def _opinion(self, question: Question, picture: _Picture | None) -> Opinion:
         opinion = self.without_answer("timeout")
         try:
-            async with asyncio.timeout(None if self._patient else self._seconds):
+            async with asyncio.timeout(None if self._patient else self._seconds) as timeout:
                 jpeg = await picture if picture else None
                 if picture and not jpeg:
                     return self.without_answer("no_picture")
                 # A copy's request may have ended since the last look, here or on another worker.
                 if known := await self._recall(question):
                     return known
-                opinion = await self._request(question, jpeg)
-                self._answered_as[question.meme] = question.key
-                await self._answers.put_opinion(self._asker, question.key, opinion)
+                opinion = await self._request(question, jpeg, timeout.when())
+                if opinion.answer:
+                    self._answered_as[question.meme] = question.key
+                    await self._answers.put_opinion(self._asker, question.key, opinion)
         except TimeoutError:
             if not opinion.answer:
                 self._warn(f"no answer in {self._seconds:g} s")
@@ -175,15 +178,22 @@ class Adviser:
                 del self._flights[question.meme]
         return opinion
 
-    async def _request(self, question: Question, jpeg: bytes | None) -> Opinion:
+    async def _request(
+        self, question: Question, jpeg: bytes | None, deadline: float | None
+    ) -> Opinion:
         text = prompt.post_as_data(question.words, question.caption)
+        queued, now = self._connections.locked(), asyncio.get_running_loop().time
         async with self._connections:
+            # Otherwise, in a long queue, every request would be paid for and then cut off.
+            if queued and deadline and deadline - now() < _MARGIN * self._latest_seconds:
+                return self.without_answer("busy")
             await self._cap.spend(question.meme)
-            started = time.monotonic()
+            started = now()
             try:
                 said = await self._endpoint.ask(text, jpeg, rules=self._rules, schema=prompt.SCHEMA)
             finally:
-                self._on_request(time.monotonic() - started)
+                self._on_request(now() - started)
+            self._latest_seconds = now() - started
         return Opinion(status="answered", model=self._model, answer=prompt.answer_in(said))
 
     def _warn(self, cause: str) -> None:

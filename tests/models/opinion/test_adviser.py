@@ -256,3 +256,15 @@ def test_no_more_connections_are_open_than_allowed():
     with Endpoint(answer) as endpoint:
         asyncio.run(scenario(adviser_for(endpoint, connections=2)))
     assert crowded == [False] * 8
+
+
+def test_a_question_that_queued_until_too_late_is_not_paid_for():
+    async def scenario(adviser):
+        found = await asyncio.gather(*(ask(adviser, str(n)) for n in range(4)))
+        assert sorted(each.status for each in found) == ["answered", "busy", "busy", "busy"]
+        assert len(endpoint.asked) == 1
+        endpoint.answer = by_words
+        assert {(await ask(adviser, str(n))).status for n in range(4)} == {"answered"}
+
+    with Endpoint(lambda asked: time.sleep(2.1) or asked.opine(0.1)) as endpoint:
+        asyncio.run(scenario(adviser_for(endpoint, connections=1, timeout=5)))
