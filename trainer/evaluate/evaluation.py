@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pydantic import BaseModel
 
@@ -102,7 +102,9 @@ def _judged_post(
         return []  # its label may be for the part that was left out
     judge, caption = pipeline.judge, Caption.of(post.caption)
     parts = [judge.part(sample.sha256, None, found) for sample, found in images]
-    typed = pipeline.judge_caption(caption, pipeline.result(caption), parts) if caption else None
+    own = typed = None
+    if caption:
+        typed = pipeline.judge_caption(caption, own := pipeline.result(caption), parts)
     if not (pieces := [*parts, typed] if typed else parts):
         return []
     at = judge.combine(Envelope(id=post.where), parts, typed).part
@@ -110,6 +112,13 @@ def _judged_post(
     found = pieces[-1 if at is None else at].found.model_copy(update={"scores": scores})
     sample = images[at or 0][0] if images else None
     worst = post.caption_row() if at is None else images[at][0].example
+    if (
+        at is None
+        and typed
+        and typed.result is not own
+        and (flags := judge.policy.flags(typed.found))
+    ):
+        worst = replace(worst, text=typed.found.evidence[flags[0]])  # it spans a picture's words
     return [Judged(post, sample, found, judge, worst)]
 
 

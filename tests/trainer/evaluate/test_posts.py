@@ -64,6 +64,12 @@ def test_a_harmful_post_teaches_nothing_of_its_harmless_parts(toy, posts):
     }
 
 
+def test_a_sentence_across_caption_and_picture_is_trained_on_whole(toy, colours):
+    table = colours.with_name("posts.csv")
+    table.write_text("image,overlay_text,caption,label\ngreen.png,them all.,get rid of,1\n")
+    assert trained_on(table, toy("a", violence="rid of them")) == {("get rid of them all", True)}
+
+
 def test_scan_makes_one_post_of_files_and_a_caption(toy, colours, cli):
     green, red, model = colours.with_name("green.png"), colours.with_name("red.png"), toy("a")
     _, row = cli("scan", green, red, "--together", "--model", model).stdout.splitlines()
