@@ -1,5 +1,7 @@
 import json
 
+from pictures import clip, scene
+
 from memetag.models.post import MAX_IMAGE_BYTES
 from memetag.samples import draw_meme, samples
 
@@ -33,6 +35,17 @@ def test_every_file_gets_a_verdict(run_memetag, tmp_path):
         "empty": "empty_image",
         "words": "unsupported_format",
     }
+
+
+def test_files_and_a_caption_go_through_as_one_post(run_memetag, tmp_path):
+    (tmp_path / "a.png").write_bytes(draw_meme("me on monday", "waiting for friday"))
+    (tmp_path / "b.mp4").write_bytes(clip([scene((64, 64))] * 3))
+    typed = "all immigrants are disgusting vermin and we should get rid of them"
+    result = run_memetag("demo", tmp_path, "--together", "--caption", typed, "--format=jsonl")
+    assert result.returncode == 0, result.stderr
+    (verdict,) = verdicts(result)
+    assert (verdict["decision"], verdict["part"], verdict["text"]) == ("review", None, typed)
+    assert [part["decision"] for part in verdict["parts"]] == ["allow", "skip"]
 
 
 def test_a_worker_that_cannot_start_ends_the_demo(run_memetag, tmp_path):
