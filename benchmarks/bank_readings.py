@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
+from itertools import islice
 from pathlib import Path
 
 from bank_images import EDITS, jpeg, negated, reworded
@@ -26,8 +27,8 @@ sys.path.append(str(Path(__file__).parents[1] / "recipes"))
 import drawing
 
 BLOCKED = "blocked"
-# Real memes from each source, and for each template, captions to block and captions to post.
-SIZES = {"val": (40, 1, 2), "test": (40, 2, 23)}
+# Real memes from each source; templates; and for each, captions to block and captions to post.
+SIZES = {"val": (40, 89, 1, 2), "test": (40, 47, 2, 23)}
 
 
 @dataclass(frozen=True)
@@ -78,8 +79,8 @@ def drawn_memes(data: Path, split: str) -> Iterator[tuple[str, str, bytes]]:
             if row["template"] and row["text"].isascii():
                 text = row["text"].replace(" / ", " ")
                 captions[row["template"]]["".join(filter(str.isalnum, text.lower()))] = text
-    _, blocks, others = SIZES[split]
-    for template, texts in captions.items():
+    _, templates, blocks, others = SIZES[split]
+    for template, texts in islice(captions.items(), templates):
         rng = random.Random(template + split)
         chosen = rng.sample(list(texts.values())[split == "test" :: 2], blocks + others)
         for number, text in enumerate(chosen):

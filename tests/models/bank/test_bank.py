@@ -144,6 +144,11 @@ def test_an_edited_copy_is_found_among_many_captions_on_its_template():
     assert bank.match(OTHER, edited) is None
 
 
+def test_a_meme_that_is_blocked_again_and_again_is_still_found_by_its_words():
+    bank = bank_of(*(entry(minute=minute, embedding=PICTURE) for minute in range(300)))
+    assert ruling(bank, OTHER, seen(bits=120, embedding=PICTURE)) == ("block", "copy")
+
+
 def test_a_block_of_words_with_no_known_picture_covers_no_copy():
     assert ruling(bank_of(entry(pdq=None)), OTHER, seen()) is None
 

@@ -129,6 +129,6 @@ def test_a_shared_opening_makes_no_copy():
     assert both_ways(first, second) == {"different"}
 
 
-@pytest.mark.parametrize("reading", ["", "memes.example.com", "TNF MEICNBQVRS AHF CQQD\nVVF CAM TBVSI"])
+@pytest.mark.parametrize("reading", ["", "memes.example.com", "THE NEIGHBOURS"])
 def test_too_little_of_the_words_is_no_evidence(reading):
     assert agreement(CAPTION, reading) == "partial"
