@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
+from opinion_rig import Endpoint
 from PIL import Image
 from scipy.special import logit
 from words import word_tokenizer
@@ -27,6 +28,7 @@ from memetag.models.ocr.reader import Ocr
 from memetag.models.pipeline import Pipeline
 from memetag.models.settings import ModelSettings
 from memetag.trainer.data.datasets import read_datasets
+from memetag.trainer.data.opinions import SOURCE
 from memetag.trainer.evaluate.promotion import promote
 from memetag.trainer.fit import tuning
 from memetag.trainer.settings import TrainSettings
@@ -143,6 +145,7 @@ def world(tmp_path_factory):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Clip, "load", stand_in_clip)
+        patch.setattr("memetag.models.bank.embedding.ENCODER", "")  # it projects the real CLIP
         patch.setattr(Ocr, "load", lambda _: Ocr(SimpleNamespace(fingerprint="none")))
         patch.setattr("memetag.trainer.fit.fitting._FEWEST_STEPS", 0)  # for speed
         patch.setattr("memetag.trainer.fit.memetag._FOLDS", 2)
@@ -271,6 +274,21 @@ def test_a_second_refresh_learns_a_new_harm_from_words_and_keeps_the_first(world
     assert max(logit(after[name]) - logit(before[name]) for name in SCORES.values()) > 0.5
     rows = [world.image("ugly") for _ in range(5)]
     assert logits(world, twice, rows)["harassment"] < logits(world, base, rows)["harassment"] - 1
+
+
+def test_a_refresh_learns_from_stored_second_opinions_and_says_so(world, base, tmp_path):
+    rows = [world.image("quiet") for _ in range(60)]
+    posts = [memetag.Post(row["image"], overlay_text=row["overlay_text"]) for row in rows]
+    with Endpoint(lambda asked: asked.opine(0.95)) as endpoint:
+        given = endpoint.settings | world.runtime | {"second_opinion_share": 1}
+        verdicts = memetag.Moderator.load(base, **given).moderate(posts)
+    stored = world.write("verdicts", [verdict.model_dump(mode="json") for verdict in verdicts])
+    settings, out = TrainSettings(**world.runtime), tmp_path / "taught"
+    train([stored], out, Bundle.open(base), settings, progress, [world.folder])
+    unseen = [world.image("quiet") for _ in range(5)]
+    assert logits(world, out, unseen)["harmful"] > logits(world, base, unseen)["harmful"] + 1
+    assert specs(out)["memetag"].trained_on[SOURCE] == len(endpoint.asked)
+    assert any("model-labelled" in card.read_text() for card in out.glob("*.md"))
 
 
 def test_afresh_drops_the_correction_of_the_part_that_it_trains(world, refreshed):
