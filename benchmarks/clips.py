@@ -8,12 +8,11 @@ FOOTAGE is a folder of videos in any format. `costs` exits with 1 if a bound is 
 
 import argparse
 import io
-import os
 import random
 import struct
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import islice
@@ -23,8 +22,8 @@ from unittest.mock import patch
 
 import av
 import numpy as np
-from heavy_images import captioned, page
-from heavy_posts import MOST_CPU_SECONDS
+from heavy_images import RATE, captioned, encoded, page
+from heavy_posts import MOST_CPU_SECONDS, cpu_seconds
 from PIL import Image, ImageDraw, ImageFont
 from rapidfuzz import fuzz
 
@@ -34,25 +33,7 @@ from memetag.models.budget import READING_SECONDS, Budget
 from memetag.samples import draw_meme
 
 CAPTION, OTHER = "when the build is green", "nobody waters my plants"
-RATE, HD, FULL_HD = 30, (1280, 720), (1920, 1080)
-QUICK = {
-    "libx264": {"preset": "veryfast"},
-    "libx265": {"preset": "ultrafast", "x265-params": "log-level=none"},
-    "libvpx-vp9": {"deadline": "realtime", "cpu-used": "8", "b": "2M"},
-    "libsvtav1": {"preset": "11"},
-}
-
-
-def encoded(frames: Iterable[Image.Image], codec: str = "libx264", rate: int = RATE) -> bytes:
-    buffer, track = io.BytesIO(), None
-    with av.open(buffer, "w", "webm" if "vpx" in codec else "mp4") as file:
-        for image in frames:
-            track = track or file.add_stream(
-                codec, rate, QUICK[codec], width=image.width, height=image.height
-            )
-            file.mux(track.encode(av.VideoFrame.from_image(image.convert("RGB"))))
-        file.mux(track.encode())
-    return buffer.getvalue()
+HD, FULL_HD = (1280, 720), (1920, 1080)
 
 
 def written(image: Image.Image, text: str, share: float = 0.06, y: float = 0.88) -> Image.Image:
@@ -127,10 +108,6 @@ CLIPS: dict[str, Callable[[], bytes]] = {
 
 def build(name: str, video: Path | None, file: Path) -> None:
     file.write_bytes(with_caption(video) if video else CLIPS[name]())
-
-
-def cpu_seconds() -> float:
-    return sum(os.times()[:4])  # with the decoder's process
 
 
 def costs(videos: list[Path], folder: Path) -> bool:

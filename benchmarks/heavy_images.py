@@ -3,11 +3,19 @@
 import io
 import random
 import string
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
+import av
 from PIL import Image, ImageDraw, ImageFont
 
 HUGE = (10_900, 10_900)  # 119 megapixels
+RATE = 30  # frames a second
+QUICK = {
+    "libx264": {"preset": "veryfast"},
+    "libx265": {"preset": "ultrafast", "x265-params": "log-level=none"},
+    "libvpx-vp9": {"deadline": "realtime", "cpu-used": "8", "b": "2M"},
+    "libsvtav1": {"preset": "11"},
+}
 
 
 def saved(first: Image.Image, format: str, *more: Image.Image, **options) -> bytes:
@@ -16,6 +24,18 @@ def saved(first: Image.Image, format: str, *more: Image.Image, **options) -> byt
         options |= {"save_all": True, "append_images": more, "duration": 80}
     first.save(file, format, **options)
     return file.getvalue()
+
+
+def encoded(frames: Iterable[Image.Image], codec: str = "libx264", rate: int = RATE) -> bytes:
+    buffer, track = io.BytesIO(), None
+    with av.open(buffer, "w", "webm" if "vpx" in codec else "mp4") as file:
+        for image in frames:
+            track = track or file.add_stream(
+                codec, rate, QUICK[codec], width=image.width, height=image.height
+            )
+            file.mux(track.encode(av.VideoFrame.from_image(image.convert("RGB"))))
+        file.mux(track.encode())
+    return buffer.getvalue()
 
 
 def words(letters: int, seed: int = 0, longest: int = 8) -> str:
@@ -130,4 +150,9 @@ WORST: dict[str, Callable[[], tuple[bytes, str | None]]] = {
     "GIF, 200 large moving frames": lambda: (moving_gif(200, (1000, 1000)), None),
     "150 frames, 20,000 letters of overlay": lambda: (moving_gif(150, (200, 200)), words(20_000)),
     "150 frames, 39,000 bytes of Chinese": lambda: (moving_gif(150, (200, 200)), _chinese()),
+    "MP4, 3 frames of 8K": lambda: (encoded([captioned((7680, 4320), "RGB")] * 3), None),
+    "MP4, a new page in each frame": lambda: (
+        encoded(page((1280, 720), 90, 24, n) for n in range(30)),
+        None,
+    ),
 }

@@ -6,12 +6,13 @@ It exits with 1 if a bound is passed. CPU-seconds hold on a busy machine, and la
 """
 
 import argparse
+import os
 import pickle
 import sys
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Event, Thread
@@ -28,6 +29,7 @@ from memetag.samples import draw_meme
 
 MOST_CPU_SECONDS, MOST_WAIT_SECONDS, MOST_BYTES = 20, 20, 3e9
 WEBP, GIF = "transparent WebP, 119 MP", "GIF, still page with a counter"
+CLIPS = ["MP4, 3 frames of 8K", "MP4, a new page in each frame"]
 
 
 def build(name: str, file: Path) -> None:
@@ -42,13 +44,35 @@ def post(name: str, folder: Path) -> tuple[bytes, str | None]:
     return pickle.loads(file.read_bytes())
 
 
+def cpu_seconds() -> float:
+    return sum(os.times()[:4])  # with the children that have ended, such as a clip's decoder
+
+
+def family(parent: psutil.Process) -> list[psutil.Process]:
+    return [parent, *parent.children(recursive=True)]
+
+
+def family_seconds(parent: psutil.Process) -> float:
+    """For an idle worker. A child that has ended counts towards its parent."""
+    return sum(sum(process.cpu_times()[:4]) for process in family(parent))
+
+
 @contextmanager
-def peak_memory(processes: list[psutil.Process]) -> Iterator[Callable[[], int]]:
+def peak_memory(parent: psutil.Process) -> Iterator[Callable[[], int]]:
+    """Of the process and all its descendants together, which come and go."""
     sizes, done = [0], Event()
 
+    def resident(process: psutil.Process) -> int:
+        with suppress(psutil.NoSuchProcess):
+            return process.memory_info().rss
+        return 0
+
     def sample() -> None:
-        while not done.wait(0.01):
-            sizes.append(sum(process.memory_info().rss for process in processes))
+        while not done.is_set():
+            processes = family(parent)  # which costs too much to ask for each sample
+            for _ in range(10):
+                done.wait(0.01)
+                sizes.append(sum(map(resident, processes)))
 
     sampler = Thread(target=sample)
     sampler.start()
@@ -67,10 +91,10 @@ def worst(folder: Path) -> bool:
         "| Post | kB | CPU-seconds | Peak MB | Decision | Unexamined |\n|---|---|---|---|---|---|"
     )
     for name, (image, overlay_text) in posts.items():
-        with peak_memory([psutil.Process()]) as peak:
-            start = time.process_time()
+        with peak_memory(psutil.Process()) as peak:
+            start = cpu_seconds()
             [verdict] = moderator.moderate([memetag.Post(image, overlay_text=overlay_text)])
-            seconds = time.process_time() - start
+            seconds = cpu_seconds() - start
         print(
             f"| {name} | {len(image) / 1e3:,.0f} | {seconds:.1f} | {peak() / 1e6:,.0f} "
             f"| {verdict.error or verdict.decision} | {', '.join(verdict.unexamined)} |",
@@ -91,7 +115,7 @@ def kafka(folder: Path) -> bool:
 
 def album(folder: Path) -> bool:
     """Its links are to files of nearly the largest size, so they also compete for memory."""
-    images = [post(name, folder)[0] for name in [GIF] * 4 + [WEBP] * (MAX_PARTS - 4)]
+    images = [post(name, folder)[0] for name in [GIF] * 4 + CLIPS * 2 + [WEBP] * 12]
 
     def file(n: int) -> bytes:
         return images[n].ljust(MAX_IMAGE_BYTES - n, b"\0")
@@ -99,7 +123,9 @@ def album(folder: Path) -> bool:
     with WebServer(lambda request: request.reply(200, file(int(request.path[1:])))) as host:
         links = [{"image_url": f"http://{host.host}/{n}"} for n in range(MAX_PARTS)]
         heavy = {"album": json_post(images=links)}
-        return ahead_of_memes("one post of 4 GIFs and 16 WebPs", heavy, url_hosts=host.host)
+        return ahead_of_memes(
+            "one post of 4 GIFs, 4 clips and 12 WebPs", heavy, url_hosts=host.host
+        )
 
 
 def ahead_of_memes(what: str, heavy: dict[str, bytes], **settings: str) -> bool:
@@ -107,9 +133,9 @@ def ahead_of_memes(what: str, heavy: dict[str, bytes], **settings: str) -> bool:
     with local.running(CacheSettings().cache_dir) as stack, Rig(stack, partitions=1) as rig:
         worker = rig.worker(device="cpu", **settings).ready()
         rig.judge(draw_meme("warming up"))
-        family = worker.family()
-        cpu = -sum(sum(process.cpu_times()[:2]) for process in family)
-        with peak_memory(family) as peak:
+        parent = psutil.Process(worker.process.pid)
+        cpu = -family_seconds(parent)
+        with peak_memory(parent) as peak:
             posted = time.monotonic()
             for id, value in heavy.items():
                 rig.post(id, value)
@@ -123,7 +149,7 @@ def ahead_of_memes(what: str, heavy: dict[str, bytes], **settings: str) -> bool:
             rig.all_records("verdicts")
             parts = [part for verdict in rig.wait(*heavy) for part in verdict["parts"]]
             finished = time.monotonic() - posted
-        cpu += sum(sum(process.cpu_times()[:2]) for process in family)
+        cpu += family_seconds(parent)
         restarts = worker.metric("memetag_model_restarts_total")
     errors = [part["error"]["code"] for part in parts if part["error"]]
     print(f"The last of {len(memes)} memes behind {what}: {waited:.1f} s")
