@@ -313,7 +313,8 @@ class Judge(BaseModel):
                 text=judged[at].found.evidence.get(name) if self.with_text else None,
             )
             for at in worst_first
-            if at == worst_first[0] or judged[at].part.decision in FLAGGED
+            # A score may flag in a part that a moderator cleared.
+            if judged[at].part.decision in FLAGGED or (at == worst_first[0] and part.match)
             for name in judged[at].judge.policy.flags(judged[at].found)
         ]
         # A topic that is deleted and made again gives other posts the same source.

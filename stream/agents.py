@@ -137,18 +137,18 @@ class Posts:
                 while not (parsed := await self._parse(record)):
                     if ledger.closed:
                         return
-                posts.append((parsed, ticket))
-            keys = [part.key for post, _ in posts for part in _inline(post)]
+                posts.append((parsed, _inline(parsed), ticket))
+            keys = [image.key for _, images, _ in posts for image in images]
             stored = await self.assessor.stored(keys) if len(keys) > 1 else {}
             answers = await self._opinions.stored(stored) if self._opinions else {}
             reposts: list[tuple[Decided, Ticket]] = []
-            for post, ticket in posts:
+            for post, images, ticket in posts:
                 if ledger.closed:
                     return
-                parts = self._repost(post, stored)
+                parts = self._repost(images, stored)
                 if parts and (decided := self._decide_repost(post, ticket, parts, answers)):
                     reposts.append((decided, ticket))
-                if reposts and (not parts or ticket is posts[-1][1]):
+                if reposts and (not parts or ticket is posts[-1][-1]):
                     self._start(self._publish_reposts(reposts))
                     reposts = []
                 if not parts:
@@ -183,10 +183,10 @@ class Posts:
         await asyncio.sleep(_SCHEMA_RETRY_SECONDS)
         return None
 
-    def _repost(self, post: ParsedPost, stored: Mapping[str, Assessed]) -> list[Judged]:
-        """Its parts, if the post needs no download and none of the bundle's models."""
+    def _repost(self, images: list[Content], stored: Mapping[str, Assessed]) -> list[Judged]:
+        """A post's parts, if none of them needs the bundle's models."""
         parts = []
-        for content in _inline(post):
+        for content in images:
             known = stored.get(content.key)
             if not known or known.bundle is not self._inference.current:
                 return []

@@ -191,6 +191,8 @@ class Parser:
         parts: list[Content | Link | BadPost] = []
         empty_list = left_out = False
         for paths in self._images:
+            if not (paths.base64.starts_in(document) or paths.url.starts_in(document)):
+                continue
             encoded, urls = paths.base64.find(document), paths.url.find(document)
             empty_list |= encoded.empty_list or urls.empty_list
             left_out |= encoded.left_out or urls.left_out

@@ -35,9 +35,13 @@ class FieldPath:
             return document.get(self._text)
         return self.find(document).values.get(())
 
+    def starts_in(self, document: JsonValue) -> bool:
+        """If not, there is nothing to find."""
+        return not isinstance(document, dict) or self._steps[0] in document or self._steps[0] == "*"
+
     def find(self, document: JsonValue) -> Found:
         found = Found()
-        if not isinstance(document, dict) or self._steps[0] in document or self._steps[0] == "*":
+        if self.starts_in(document):
             self._walk(document, 0, (), found)
         return found
 
