@@ -127,7 +127,9 @@ def _table(path: Path) -> Iterator[Example | DataError]:
     rows = list(read_table(path))
     good = [row for _, row in rows if isinstance(row, dict)]
     listed = (name for row in good for name, _ in _listed(path, row.get("images", "")))
-    of_posts = any(_locate(path.parent, name) for name in listed)
+    # Without its images, a post's label would be taken for its caption's.
+    captioned = any("caption" in row for row in good)
+    of_posts = any(_locate(path.parent, n) or (captioned and _names_an_image(n)) for n in listed)
     named = of_posts or any("image" in row for row in good)
     if not named and (column := _image_column(path, good)):
         for cells in good:

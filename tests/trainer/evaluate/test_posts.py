@@ -6,6 +6,7 @@ from contextlib import nullcontext
 import pytest
 
 from memetag.models.bundles.bundle import Bundle
+from memetag.models.errors import DataError
 from memetag.models.runtime.device import Runtime
 from memetag.models.settings import ModelSettings
 from memetag.trainer.data.datasets import read_datasets
@@ -68,6 +69,14 @@ def test_a_sentence_across_caption_and_picture_is_trained_on_whole(toy, colours)
     table = colours.with_name("posts.csv")
     table.write_text("image,overlay_text,caption,label\ngreen.png,them all.,get rid of,1\n")
     assert trained_on(table, toy("a", violence="rid of them")) == {("get rid of them all", True)}
+
+
+def test_posts_whose_images_are_elsewhere_are_refused(posts):
+    for image in posts.parent.glob("*.png"):
+        image.unlink()
+    posts.write_text(posts.read_text().replace('"image": "green.png"', '"images": ["green.png"]'))
+    with pytest.raises(DataError, match=r"'green\.png' is missing"):
+        read_datasets([posts])
 
 
 def test_scan_makes_one_post_of_files_and_a_caption(toy, colours, cli):
