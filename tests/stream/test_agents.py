@@ -201,7 +201,8 @@ async def test_a_verdict_without_its_words_decides_on_its_caption_alone(words, d
         assert [bool(verdict["match"]) for verdict in after] == [True, False, False, False]
         assert "our town" not in json.dumps(before + after)
         # Redis gives the bank the words at once. With other spacing, the next post does.
-        stored = [json.loads(record.value).get("overlay_text") for record in worker.written("bank")]
+        entries = [r.value for r in worker.written("bank") if not r.key.startswith(b"history:")]
+        stored = [json.loads(entry).get("overlay_text") for entry in entries]
         assert stored == ([None, words] if "\n" in words else [words])
 
 
