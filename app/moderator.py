@@ -16,11 +16,12 @@ from memetag.models.captions import Caption
 from memetag.models.copies import Copies
 from memetag.models.errors import BadPost, SetupError, first_problem
 from memetag.models.images.files import path_id, read_image
+from memetag.models.judge import Judged
 from memetag.models.opinion.local import LocalOpinions, in_order
 from memetag.models.pipeline import Pipeline
 from memetag.models.post import MAX_PARTS, PARTS_LEFT_OUT, Content, Envelope, check_size
 from memetag.models.settings import ModelSettings, OpinionSettings
-from memetag.models.verdict import Judged, Verdict
+from memetag.models.verdict import Verdict
 
 _PARTS_FOR_EACH_THREAD = 12  # in hand, so that a slow one leaves no thread idle
 _BYTES_IN_HAND = 128 * 2**20

@@ -20,9 +20,9 @@ from kafka_rig import Rig, plain_picture, until
 from PIL import Image
 
 from memetag.local import stack
+from memetag.models.judge import Judge
 from memetag.models.policy import Policy
 from memetag.models.settings import CacheSettings
-from memetag.models.verdict import Judge
 from memetag.stream.cases.cases import Cases
 from memetag.stream.cases.findings import Finding
 from memetag.stream.inference.cache import Cache, Connection

@@ -31,11 +31,11 @@ from memetag.models.bundles.bundle import Bundle
 from memetag.models.bundles.manifest import MEME, DetectorSpec
 from memetag.models.encoders.towers import ImageTower
 from memetag.models.images.files import find_images
+from memetag.models.judge import Judge
 from memetag.models.pipeline import Pipeline
 from memetag.models.runtime.device import Runtime
 from memetag.models.runtime.gpu.batched import BatchedNetwork
 from memetag.models.settings import ModelSettings, RuntimeSettings
-from memetag.models.verdict import Judge
 from memetag.samples import draw_meme
 
 ROOT = Path(__file__).parent.parent

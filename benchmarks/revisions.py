@@ -27,9 +27,9 @@ from memetag.local import stack
 from memetag.models.assessment import Assessment, GateResult, Pdq
 from memetag.models.bank.embedding import NAME, WIDTH
 from memetag.models.bundles.bundle import Bundle
+from memetag.models.judge import Judge
 from memetag.models.post import Envelope, Source
 from memetag.models.settings import CacheSettings, ModelSettings
-from memetag.models.verdict import Judge
 from memetag.stream.cases import window
 from memetag.stream.cases.findings import Finding, Kept, Standing
 from memetag.stream.settings import KafkaSettings

@@ -18,11 +18,11 @@ from memetag.models.errors import BadPost
 from memetag.models.extraction import Extraction
 from memetag.models.features import Features, Frame
 from memetag.models.job import Job, Outcome
+from memetag.models.judge import Judge, Judged
 from memetag.models.ocr.reader import Ocr
 from memetag.models.post import Content
 from memetag.models.runtime.device import Runtime, fingerprint
 from memetag.models.settings import ModelSettings
-from memetag.models.verdict import Judge, Judged
 
 _LONGEST_EVIDENCE = 400  # characters
 # Most sentences that seem to span a caption and a picture are two that have nothing to do with each

@@ -15,10 +15,11 @@ from faust.types import StreamT
 from mode import CrashingSupervisor
 
 from memetag.models.errors import BadPost, SetupError
+from memetag.models.judge import Judged
 from memetag.models.opinion.adviser import Asked
 from memetag.models.opinion.opinions import Opinion
 from memetag.models.post import Content
-from memetag.models.verdict import Judged, Verdict
+from memetag.models.verdict import Verdict
 from memetag.stream import metrics
 from memetag.stream.block_guard import BlockGuard
 from memetag.stream.cases.changes import LoggedReplica

@@ -8,11 +8,11 @@ from cachetools import TTLCache
 from pydantic_core import to_json
 
 from memetag.models.assessment import Assessment
+from memetag.models.judge import Judged
 from memetag.models.opinion.adviser import Adviser, Asked
 from memetag.models.opinion.doubts import Doubts, key_of
 from memetag.models.opinion.opinions import Opinion, with_opinions
 from memetag.models.post import Content, Source
-from memetag.models.verdict import Judged
 from memetag.stream import metrics
 from memetag.stream.inference.assessor import Assessed, Assessor
 from memetag.stream.inference.cache import Cache

@@ -7,10 +7,10 @@ from pathlib import Path
 from memetag.models.bundles.bundle import Bundle, check_destination
 from memetag.models.detectors import load_detector
 from memetag.models.errors import DataError
+from memetag.models.judge import Judge
 from memetag.models.pipeline import Pipeline
 from memetag.models.runtime.device import Runtime
 from memetag.models.settings import ModelSettings
-from memetag.models.verdict import Judge
 from memetag.trainer.afresh import Afresh, Ordinary
 from memetag.trainer.data.datasets import read_datasets
 from memetag.trainer.data.examples import Example

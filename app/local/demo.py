@@ -9,10 +9,11 @@ from pathlib import Path
 from memetag.local.process import Process
 from memetag.local.stack import Stack
 from memetag.models.errors import BadPost
+from memetag.models.judge import Judge
 from memetag.models.policy import Policy
 from memetag.models.post import Envelope, Source
 from memetag.models.settings import ModelSettings
-from memetag.models.verdict import Judge, Verdict
+from memetag.models.verdict import Verdict
 from memetag.stream.kafka import clients
 from memetag.stream.tools import client
 

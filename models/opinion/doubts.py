@@ -12,8 +12,8 @@ from cachetools import LRUCache
 
 from memetag.models.assessment import Assessment
 from memetag.models.bank.entry import MIN_QUALITY
+from memetag.models.judge import Judge, Judged
 from memetag.models.policy import SECOND_OPINION, Policy
-from memetag.models.verdict import Judge, Judged
 
 UNJUDGED = frozenset({"unreadable_text", "unsupported_language"})  # causes in `unexamined`
 WINDOW = 1000  # distinct memes

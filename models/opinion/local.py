@@ -7,12 +7,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from cachetools import LRUCache
 
+from memetag.models.judge import Judged
 from memetag.models.opinion.adviser import Adviser, picture_to_send
 from memetag.models.opinion.doubts import Doubts
 from memetag.models.opinion.endpoint import in_background
 from memetag.models.opinion.opinions import Opinion, with_opinions
 from memetag.models.settings import OpinionSettings
-from memetag.models.verdict import Judged, Verdict
+from memetag.models.verdict import Verdict
 
 _REMEMBERED = 10_000  # answers
 _HELD = 2_000  # verdicts behind one that waits

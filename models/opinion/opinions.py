@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from pydantic import BaseModel
 
 from memetag.models.assessment import Assessment
+from memetag.models.judge import Judged
 from memetag.models.opinion.doubts import UNJUDGED
 from memetag.models.opinion.prompt import MOST_WORDS, Answer
 from memetag.models.policy import SECOND_OPINION, Policy
-from memetag.models.verdict import Judged, OpinionStatus, Scores, SecondOpinion
+from memetag.models.verdict import OpinionStatus, Scores, SecondOpinion
 
 CLEARED = "second_opinion_cleared"
 

@@ -9,11 +9,12 @@ from typing import Self
 from memetag.models.assessment import Assessment
 from memetag.models.bank.entry import Match
 from memetag.models.errors import BadPost
+from memetag.models.judge import Judge, Judged
 from memetag.models.opinion.opinions import Opinion, with_opinions
 from memetag.models.opinion.prompt import Answer
 from memetag.models.policy import SECOND_OPINION
 from memetag.models.post import Envelope
-from memetag.models.verdict import Judge, Judged, Part, Verdict
+from memetag.models.verdict import Part, Verdict
 from memetag.stream.cases.changes import LoggedReplica
 
 _TICK = timedelta(milliseconds=1)  # the least by which two `judged_at` differ

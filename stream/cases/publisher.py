@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from memetag.models.verdict import BLOCK_HELD, FLAGGED, Judged, Verdict
+from memetag.models.judge import Judged
+from memetag.models.verdict import BLOCK_HELD, FLAGGED, Verdict
 from memetag.stream.cases.cases import Cases
 from memetag.stream.cases.changes import LoggedReplica
 from memetag.stream.cases.findings import Finding, Kept, Standing

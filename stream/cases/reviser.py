@@ -21,7 +21,8 @@ from aiokafka import TopicPartition, errors
 from numpy.typing import NDArray
 
 from memetag.models.bank.entry import Match
-from memetag.models.verdict import FLAGGED, Judge, Verdict
+from memetag.models.judge import Judge
+from memetag.models.verdict import FLAGGED, Verdict
 from memetag.stream import metrics
 from memetag.stream.bank.replica import subject
 from memetag.stream.cases.cases import Cases

@@ -23,8 +23,8 @@ from typing import TYPE_CHECKING, Any, Concatenate, NoReturn, ParamSpec, Self
 
 from memetag.models.errors import BadPost, SetupError
 from memetag.models.job import Job, Outcome
+from memetag.models.judge import Judge
 from memetag.models.opinion.adviser import picture_to_send
-from memetag.models.verdict import Judge
 from memetag.stream import logs
 from memetag.stream.settings import WorkerSettings
 

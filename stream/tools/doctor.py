@@ -11,9 +11,9 @@ from redis.exceptions import AuthenticationError, ResponseError
 from memetag.models.bundles.registry import Registry, chosen_bundle
 from memetag.models.errors import BadPost, MemetagError, SetupError
 from memetag.models.job import Job
+from memetag.models.judge import Judge
 from memetag.models.opinion.trial import try_endpoint
 from memetag.models.post import Content
-from memetag.models.verdict import Judge
 from memetag.stream.inference import cache
 from memetag.stream.kafka import clients
 from memetag.stream.kafka.clients import check_brokers

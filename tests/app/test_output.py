@@ -5,9 +5,9 @@ import pytest
 
 from memetag.cli.output import Format, VerdictWriter
 from memetag.models.assessment import Assessment
+from memetag.models.judge import Judge
 from memetag.models.policy import Policy
 from memetag.models.post import Envelope
-from memetag.models.verdict import Judge
 
 
 def test_a_csv_keeps_its_columns_when_the_bundle_changes(capsys):

@@ -3,9 +3,9 @@
 from llama_server import MODEL, serving
 
 from memetag import Moderator
+from memetag.models.judge import Judge
 from memetag.models.pipeline import Pipeline
 from memetag.models.settings import ModelSettings
-from memetag.models.verdict import Judge
 from memetag.samples import draw_meme
 from memetag.trainer.fit.describers import describer
 from memetag.trainer.fit.keywords import keywords_in

@@ -12,10 +12,10 @@ from memetag.models.bundles.manifest import DetectorSpec, Score
 from memetag.models.errors import BundleError
 from memetag.models.features import Features
 from memetag.models.job import Job
+from memetag.models.judge import Judge
 from memetag.models.pipeline import Pipeline
 from memetag.models.post import Content, Envelope
 from memetag.models.settings import ModelSettings
-from memetag.models.verdict import Judge
 from memetag.samples import draw_meme, samples
 
 

@@ -7,10 +7,11 @@ from memetag.models.assessment import Assessment
 from memetag.models.bank.entry import Match, caption_hash
 from memetag.models.captions import Caption
 from memetag.models.errors import BadPost
+from memetag.models.judge import Judge
 from memetag.models.policy import Policy
 from memetag.models.post import MAX_PARTS, MAX_TEXT_CHARS, Content, Envelope, Source
 from memetag.models.settings import PolicySettings
-from memetag.models.verdict import Judge, Verdict
+from memetag.models.verdict import Verdict
 
 POLICY = Policy(review={"harmful": 0.5, "hate_speech": 0.5}, block={"hate_speech": 0.9})
 JUDGE = Judge(model="test", policy=POLICY)

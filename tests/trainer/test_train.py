@@ -12,12 +12,12 @@ from memetag.cli.output import progress
 from memetag.models.bundles.bundle import Bundle
 from memetag.models.errors import DataError
 from memetag.models.job import Job
+from memetag.models.judge import Judge
 from memetag.models.ocr.reader import Ocr
 from memetag.models.pipeline import Pipeline
 from memetag.models.post import Content
 from memetag.models.runtime.device import Runtime
 from memetag.models.settings import ModelSettings
-from memetag.models.verdict import Judge
 from memetag.samples import draw_meme
 from memetag.trainer.settings import TrainSettings
 from memetag.trainer.train import train

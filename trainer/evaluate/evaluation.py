@@ -9,10 +9,11 @@ from pydantic import BaseModel
 from memetag.models.assessment import Assessment
 from memetag.models.captions import Caption
 from memetag.models.errors import DataError
+from memetag.models.judge import Judge
 from memetag.models.pipeline import Pipeline
 from memetag.models.policy import SECOND_OPINION, Decision
 from memetag.models.post import Envelope
-from memetag.models.verdict import FLAGGED, Judge
+from memetag.models.verdict import FLAGGED
 from memetag.trainer.data.examples import Example
 from memetag.trainer.data.samples import Progress, Sample, Sampler
 from memetag.trainer.evaluate.metrics import Impact, Measures, impact, measure

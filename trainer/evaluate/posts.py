@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from memetag.models.bundles.bundle import Bundle
+from memetag.models.judge import Judge
 from memetag.models.pipeline import Pipeline
 from memetag.models.settings import ModelSettings
-from memetag.models.verdict import Judge
 from memetag.trainer.data.examples import Example
 from memetag.trainer.data.samples import Sampler
 from memetag.trainer.evaluate.evaluation import judge_examples

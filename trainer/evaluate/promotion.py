@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from memetag.models.bundles.bundle import Bundle
 from memetag.models.bundles.registry import Registry
 from memetag.models.errors import BundleError, DataError, SetupError
+from memetag.models.judge import Judge
 from memetag.models.pipeline import Pipeline
 from memetag.models.runtime.device import Runtime
 from memetag.models.settings import ModelSettings
-from memetag.models.verdict import Judge
 from memetag.trainer.data.examples import Example
 from memetag.trainer.data.samples import Progress
 from memetag.trainer.evaluate.evaluation import Judged, judge_examples

@@ -11,9 +11,9 @@ from memetag.models.bank.entry import Removal
 from memetag.models.bank.feedback import Feedback
 from memetag.models.bank.lists import read_pdq_list
 from memetag.models.errors import BadPost, DataError
+from memetag.models.judge import Judge
 from memetag.models.policy import Policy
 from memetag.models.post import Content, Envelope
-from memetag.models.verdict import Judge
 
 NOON = datetime(2027, 1, 2, 12, tzinfo=UTC)
 SHA256, INLINE = hashlib.sha256(b"image").hexdigest(), base64.b64encode(b"image").decode()

@@ -8,13 +8,13 @@ import pytest
 from memetag.models.assessment import Assessment, Pdq
 from memetag.models.bank.entry import Match
 from memetag.models.errors import BadPost, SetupError
+from memetag.models.judge import Judge
 from memetag.models.opinion.doubts import FLAGGED_ALREADY, Band, Doubts
 from memetag.models.opinion.opinions import Opinion, with_opinions
 from memetag.models.opinion.prompt import MOST_WORDS, Answer
 from memetag.models.policy import Policy
 from memetag.models.post import Envelope
 from memetag.models.settings import ModelSettings, PolicySettings
-from memetag.models.verdict import Judge
 
 ORDINARY = [{"harmful": n / 250} for n in range(100)]  # the highest tenth is from 0.36
 UNREAD = {"unexamined": ["unreadable_text"]}

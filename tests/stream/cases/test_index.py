@@ -8,9 +8,9 @@ import numpy as np
 from memetag.models.assessment import Assessment, Pdq
 from memetag.models.bank.entry import Entry
 from memetag.models.bank.signature import mirrored
+from memetag.models.judge import Judge
 from memetag.models.policy import Policy
 from memetag.models.post import Envelope
-from memetag.models.verdict import Judge
 from memetag.stream.cases import index
 from memetag.stream.cases.findings import Finding, Kept, Standing
 

@@ -24,7 +24,7 @@ from memetag.models.captions import Caption
 from memetag.models.errors import BadPost
 from memetag.models.features import Features, Frame
 from memetag.models.job import Outcome
-from memetag.models.verdict import Judge
+from memetag.models.judge import Judge
 
 ORDERS = "orders.txt"
 _kept = []

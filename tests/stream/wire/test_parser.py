@@ -9,9 +9,10 @@ from hypothesis import strategies as st
 from kafka_rig import json_post
 
 from memetag.models.assessment import Assessment
+from memetag.models.judge import Judge
 from memetag.models.policy import Policy
 from memetag.models.post import MAX_IMAGE_BYTES, MAX_TEXT_CHARS, Content, Source
-from memetag.models.verdict import Judge, Verdict
+from memetag.models.verdict import Verdict
 from memetag.stream.settings import MAX_RECORD_BYTES, FieldSettings
 from memetag.stream.wire import parser as wire
 from memetag.stream.wire.records import History, Record, moment

@@ -8,8 +8,8 @@ from memetag.models.assessment import Assessment
 from memetag.models.bundles.bundle import Bundle
 from memetag.models.bundles.registry import Registry
 from memetag.models.errors import BundleError, DataError
+from memetag.models.judge import Judge
 from memetag.models.policy import Policy
-from memetag.models.verdict import Judge
 from memetag.trainer.data.examples import Example
 from memetag.trainer.evaluate.evaluation import Judged
 from memetag.trainer.evaluate.metrics import impact
