@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Makes the default bundle: recipes/default.sh DATA WORK
-# docs/training.md says what DATA holds. It takes about two hours on 2 cores, and resumes.
+# docs/training.md says what DATA holds. It takes about three hours on 2 cores, and resumes.
 set -euo pipefail
 root=$(cd "$(dirname "$0")/.." && pwd)
 data=$1 work=$2
