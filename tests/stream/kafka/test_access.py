@@ -9,6 +9,7 @@ import pytest
 import trustme
 from confluent_kafka.admin import (
     AclBinding,
+    AclBindingFilter,
     NewTopic,
     ScramCredentialInfo,
     ScramMechanism,
@@ -171,6 +172,9 @@ def locked_down(rig, addresses):
         ]
         for future in rig.admin.create_acls(rules).values():
             future.result()
+        # The controller answers before the broker has heard of them.
+        ours = AclBindingFilter("topic", bank, "literal", None, None, "any", "any")
+        until(lambda: rig.admin.describe_acls(ours).result())
         login = {"brokers": addresses["CLEAR"], "kafka_cleartext_password": True, **LOGIN}
         return rig.settings | login | {"bank_topic": bank}
 
