@@ -33,7 +33,9 @@ def is_current(embedding: str | None) -> bool:
 def similarity(first: str | None, second: str | None) -> float:
     """Their cosine. It is 0, as for unrelated pictures, unless both are from this projection."""
     a, b = _vector(first), _vector(second)
-    return 0 if a is None or b is None else float(a @ b / max(1, np.sqrt((a @ a) * (b @ b))))
+    if a is None or b is None:
+        return 0
+    return float(a @ b) / max(1, float(np.linalg.norm(a) * np.linalg.norm(b)))
 
 
 def _vector(embedding: str | None) -> NDArray[np.float32] | None:

@@ -40,7 +40,7 @@ class _Table:
         """Gives the code. Faiss cannot give up a slot, so it is wiped."""
         import faiss
 
-        codes = self._faiss.storage.xb
+        codes = self._faiss.storage.xb  # type: ignore[attr-defined]
         row = faiss.rev_swig_ptr(codes.data(), codes.size()).reshape(self._faiss.ntotal, -1)[slot]
         code, row[:], self._owners[slot] = bytes(row), 0, b""
         return code

@@ -24,14 +24,14 @@ def folded(text: str) -> str:
     """Without case, accents and punctuation. OCR cannot tell I from l and 1, or O from 0."""
     plain = _PUNCTUATION.sub(" ", normalize("NFKD", text).casefold())
     plain = _UNREAD.sub("", plain).replace("l", "i")
-    return _AMONG_LETTERS.sub(lambda digits: digits[0].translate(_AS_LETTERS), plain)
+    return str(_AMONG_LETTERS.sub(lambda digits: digits[0].translate(_AS_LETTERS), plain))
 
 
 @cache
 def lexicons() -> list[Lexicon]:
     import wordfreq
 
-    found = []
+    found: list[Lexicon] = []
     for language in _LANGUAGES:
         lexicon: dict[str, float] = {}
         bands = wordfreq.get_frequency_list(language, "large" if language == "en" else "small")

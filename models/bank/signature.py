@@ -86,7 +86,8 @@ def min_hashes(words: str | None) -> NDArray[np.uint32]:
     points = np.frombuffer(text.ljust(_SHINGLE).encode("utf-32-le"), np.uint32)
     shingles = np.correlate(points, _POWERS)
     shingles ^= shingles >> 15
-    return (shingles[:, None] * _MULTIPLIERS).min(axis=0)
+    least: NDArray[np.uint32] = (shingles[:, None] * _MULTIPLIERS).min(axis=0)
+    return least
 
 
 def _apart(first: str, second: str) -> int:

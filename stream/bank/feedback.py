@@ -68,7 +68,7 @@ class FeedbackReader:
             return
         if isinstance(entry, Entry) and entry.overlay_sha256:
             seen = await self._assessor.recall(entry.key)
-            entry = entry.with_caption(seen and seen.text)
+            entry = entry.with_caption(seen.text if seen else None)
         applied = await self._replica.write(entry, feedback.moderator, feedback.reason)
         if self._replica.incomplete(entry.key):
             await self._complete(entry.key, feedback, record.source)

@@ -35,7 +35,7 @@ def signed(words=WORDS, pdq=FAR, embedding=PICTURE, **more):
         (signed("", pdq=HASH), "near"),
         (signed("yab 9lpni2 y19v9", pdq=mirrored(HASH)), "near"),
         (signed("pffffft haahahha", pdq=HASH), "different"),
-        (signed(""), "different"),
+        (signed("", embedding=None), "different"),
         (signed(WORDS.replace("love", "hate"), pdq=HASH), "different"),
     ],
 )
