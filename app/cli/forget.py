@@ -78,7 +78,7 @@ def _traces(settings: KafkaSettings, topics: dict[str, Topic]) -> Iterator[tuple
         if topic := topics.get(name):
             yield name, what, _until_deleted(topic, now)
     if bank := topics.get(settings.bank_topic):
-        yield bank.name, "the old entries: their words and PDQ hash", _until_compacted(bank, now)
+        yield bank.name, "the old entries and their history", _until_compacted(bank, now)
         yield bank.name, "its and its captions' sha256, so that old feedback stays void", "for good"
 
 
