@@ -20,7 +20,8 @@ from PIL import Image
 from safetensors.numpy import save_file
 from scipy.linalg import eigh
 
-from memetag.models.bank.embedding import PROJECTION, WIDTH
+from memetag.models.bank.embedding import PROJECTION
+from memetag.models.bank.packing import WIDTH
 from memetag.models.budget import Budget
 from memetag.models.images.decoding import without_border
 

@@ -19,8 +19,8 @@ import wordfreq
 
 from memetag.models.assessment import Assessment, Pdq
 from memetag.models.bank.bank import Bank
-from memetag.models.bank.embedding import NAME, WIDTH
 from memetag.models.bank.entry import Entry
+from memetag.models.bank.packing import NAME, WIDTH
 
 FETCH = 50  # about as many records as a worker takes in at once
 rng = random.Random(0)

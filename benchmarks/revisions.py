@@ -25,7 +25,7 @@ from kafka_speed import peak_bytes
 
 from memetag.local import stack
 from memetag.models.assessment import Assessment, GateResult, Pdq
-from memetag.models.bank.embedding import NAME, WIDTH
+from memetag.models.bank.packing import NAME, WIDTH
 from memetag.models.bundles.bundle import Bundle
 from memetag.models.judge import Judge
 from memetag.models.post import Envelope, Source

@@ -21,6 +21,7 @@ from memetag.models.settings import CacheSettings
 from memetag.samples import draw_meme
 
 ROUNDS = 3
+WARM_UP = 100  # memes, after which the band follows these rather than the bundle's ordinary ones
 SUBJECTS = ("my cat", "the boss", "this printer", "my brother", "the neighbours", "our team")
 DEEDS = ("on monday", "after one coffee", "when rent is due", "at the gym", "in a long meeting")
 
@@ -97,7 +98,7 @@ def main() -> None:
     each = given.memes + alone
     memes = [
         draw_meme(f"{SUBJECTS[n % 6]} {DEEDS[n % 5]}", f"for {n + 2} days now", seed=n)
-        for n in range(ROUNDS * each + 2)
+        for n in range(ROUNDS * each + WARM_UP)
     ]
     with stack.running(CacheSettings().cache_dir) as servers, ExitStack() as running:
         runs = {}
@@ -107,7 +108,7 @@ def main() -> None:
             runs[name] = Run(rig, settings | {"redis_url": f"{servers.redis.url}/{database}"})
         for run in runs.values():
             run.worker.ready()
-            run.send("warm-up", memes[-2:])
+            run.send("warm-up", memes[-WARM_UP:])
         for n in range(ROUNDS):
             new, single = memes[n * each :][: given.memes], memes[n * each :][given.memes : each]
             for run in [*runs.values(), *runs.values()][n : n + len(runs)]:
@@ -120,6 +121,8 @@ def main() -> None:
         print("| Endpoint | Sought | New memes a second | Median latency | Reposts a second |")
         for name, run in runs.items():
             sought = statistics.mean(1 - len(others) / size for size, others in run.others("new"))
+            if ENDPOINTS[name] and not sought:
+                raise SystemExit("No opinion was sought, so nothing was measured: raise --memes.")
             latency = statistics.median(t for id, t in run.latencies().items() if id in common)
             print(
                 f"| {name} | {sought:.0%} | {run.rate('new'):.1f} | {1000 * latency:.0f} ms | "

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from memetag.models.assessment import NO_CLASS, Assessment, GateResult
-from memetag.models.bank import embedding
+from memetag.models.bank import embedding, packing
 from memetag.models.budget import DETECTOR_SECONDS, Budget
 from memetag.models.bundles.bundle import Bundle
 from memetag.models.bundles.manifest import MEME, Needs
@@ -62,7 +62,7 @@ class Pipeline:
         self.features_fingerprint = self.ocr.fingerprint
         encoders = sorted(e.fingerprint for e in self.encoders("picture", "words", "meme"))
         self.scores_fingerprint = fingerprint(
-            self.ocr.fingerprint, encoders, bundle.digest, gate_sample_rate, embedding.NAME
+            self.ocr.fingerprint, encoders, bundle.digest, gate_sample_rate, packing.NAME
         )
         self._for_the_bank = {
             encoder.fingerprint

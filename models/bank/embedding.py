@@ -4,7 +4,6 @@
 precision. An embedding begins with its projection's name, and no other kind is compared with it.
 """
 
-import base64
 from functools import cache
 from pathlib import Path
 
@@ -12,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file
 
+from memetag.models.bank.packing import packed, unpacked
+
 ENCODER = "ViT-B-32-quickgelu/openai"
 PROJECTION = Path(__file__).with_name("projection.safetensors")
-WIDTH = 64
-NAME = "b32v1:"  # entries hold it: another encoder or another projection needs another name
 
 
 def embed(vector: NDArray[np.floating]) -> str:
@@ -23,11 +22,7 @@ def embed(vector: NDArray[np.floating]) -> str:
     weights = _weights()
     projected = (vector - weights["mean"]) @ weights["directions"]
     rounded = np.rint(127 * projected / np.abs(projected).max()).astype(np.int8)
-    return NAME + base64.b64encode(rounded.tobytes()).decode()
-
-
-def is_current(embedding: str | None) -> bool:
-    return _vector(embedding) is not None
+    return packed(rounded.tobytes())
 
 
 def similarity(first: str | None, second: str | None) -> float:
@@ -39,10 +34,8 @@ def similarity(first: str | None, second: str | None) -> float:
 
 
 def _vector(embedding: str | None) -> NDArray[np.float32] | None:
-    if not (embedding and embedding.startswith(NAME)):
-        return None
-    values = np.frombuffer(base64.b64decode(embedding.removeprefix(NAME)), np.int8)
-    return values.astype(np.float32) if values.size == WIDTH else None
+    values = unpacked(embedding)
+    return np.frombuffer(values, np.int8).astype(np.float32) if values else None
 
 
 @cache

@@ -14,7 +14,7 @@ from pydantic import (
 )
 
 from memetag.models.assessment import Embedding, Pdq
-from memetag.models.bank.embedding import is_current
+from memetag.models.bank.packing import is_current
 from memetag.models.errors import DataError, first_problem
 from memetag.models.post import Timestamp, content_key
 

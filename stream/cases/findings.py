@@ -99,9 +99,16 @@ class Kept:
             return bool(finding.sha256 and replica.forgot(finding.sha256, self.found_at))
 
         def rematched(finding: Finding) -> Finding:
-            if is_forgotten(finding):
-                return finding.without_words()
             old = finding.match
+            if is_forgotten(finding):
+                # Only a block of the bare picture is sure to cover it, whatever its words were.
+                finding = finding.without_words()
+                new = replica.bank.match(finding.sha256, finding.result)
+                if new and new.decision == "block":
+                    return replace(finding, match=new)
+                if old and old.kind == "exact" and not replica.forgot(old.entry, old.decided_at):
+                    return replace(finding, match=None)  # such a block has been undone
+                return finding
             new = replica.bank.match(finding.sha256, finding.result, finding.overlay_text)
             if old and replica.forgot(old.entry, old.decided_at):
                 new = new if new and new.decided_at > old.decided_at else old
@@ -129,7 +136,7 @@ def revision(verdict: Verdict, standing: Standing, *, is_latest: bool) -> Verdic
     Unless its post `is_latest` under its id, as an edit would be, it must not outrank that one.
     """
     earliest = standing.judged_at + _TICK  # whatever this worker's clock says
-    identity = f"{verdict.verdict_id}\n{standing.verdict_id}"
+    identity = f"{verdict.verdict_id}\n{standing.verdict_id}\n{standing.judged_at.timestamp():.3f}"
     return verdict.model_copy(
         update={
             "verdict_id": sha256(identity.encode()).hexdigest()[:32],

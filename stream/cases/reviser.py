@@ -7,6 +7,7 @@ So it makes no difference whether a post or a decision that it missed arrives he
 
 import asyncio
 import logging
+import sqlite3
 import time
 from array import array
 from collections import Counter, defaultdict
@@ -35,6 +36,7 @@ from memetag.stream.kafka.outbox import Outbox
 from memetag.stream.settings import WorkerSettings
 
 _PAUSE_SECONDS = 0.5  # between rounds
+_DISK_SECONDS = 30  # between tries, since each reads the window again
 _TURN_SECONDS = 0.01  # for which posts may have to wait
 _POSTS_IN_HAND = 256
 _NEVER = 2**62  # a position
@@ -96,6 +98,9 @@ class Reviser:
                 if failed.subgroup(errors.TopicAuthorizationFailedError):
                     raise
                 log.warning("Revisions wait for Kafka: %r", failed.exceptions[0])
+            except* sqlite3.OperationalError as failed:
+                log.error("Revisions wait for the temporary directory: %s", failed.exceptions[0])
+                await asyncio.sleep(_DISK_SECONDS)
             finally:
                 metrics.WINDOW_IMAGES.set(0)
                 metrics.REVISIONS_HELD.set(0)

@@ -118,7 +118,7 @@ def test_the_drain_has_a_deadline(rig):
     rig.post("stuck", b"sleep 3000")
     until(lambda: worker.metric("memetag_batch_size_sum") == 1)
     assert worker.process.stop() == 0
-    assert "1 posts were not finished in time" in worker.log
+    assert "Some posts were not finished in time" in worker.log
     with pytest.raises(SetupError):
         worker.metric("memetag_verdicts_total")
     assert sum(rig.committed().values()) == 0

@@ -6,10 +6,10 @@ from datetime import UTC, datetime
 import pytest
 
 from memetag.models.assessment import Assessment, Pdq
-from memetag.models.bank.embedding import NAME
 from memetag.models.bank.entry import Removal
 from memetag.models.bank.feedback import Feedback
 from memetag.models.bank.lists import read_pdq_list
+from memetag.models.bank.packing import NAME
 from memetag.models.errors import BadPost, DataError
 from memetag.models.judge import Judge
 from memetag.models.policy import Policy

@@ -6,7 +6,8 @@ from bank_images import jpeg
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 from sklearn.datasets import load_sample_images
 
-from memetag.models.bank.embedding import NAME, embed
+from memetag.models.bank.embedding import embed
+from memetag.models.bank.packing import NAME
 from memetag.models.bank.signature import Signature, compare, hash_keys, mirrored, word_keys
 from memetag.models.job import Job
 from memetag.models.post import Content

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from memetag.models.assessment import Assessment, Pdq
-from memetag.models.bank.embedding import NAME
 from memetag.models.bank.entry import Entry, Removal
+from memetag.models.bank.packing import NAME
 from memetag.models.post import Source
 from memetag.stream.bank.replica import Decisions, Replica, inherit
 from memetag.stream.block_guard import WINDOW, BlockGuard

@@ -237,6 +237,16 @@ def test_forget_revises_nothing_and_no_revision_repeats_the_words(shared, stack,
     assert meme.words not in json.dumps(revised) and alone["pdq"] not in json.dumps(revised)
 
 
+def test_a_block_after_forget_reaches_the_same_bytes(shared, stack, tmp_path):
+    meme = Meme()
+    first = shared.judge(meme.image)
+    places = [f"--redis-url={stack.redis.url}", f"--cache-dir={tmp_path}"]
+    memetag(shared, "forget", meme.sha256, *places)
+    for decision, outcome in (("block", "block"), ("withdraw", "allow")):
+        shared.feedback(sha256=meme.sha256, decision=decision)
+        assert meme.words not in json.dumps(becomes(shared, first, outcome))
+
+
 def test_the_state_is_rebuilt_from_kafka_alone_and_a_hold_lasts_until_its_release(rig, stack):
     settings = {"max_revisions": 3, "verdict_text": False}
     worker, small, large, mistaken = rig.worker(**settings), Meme(), Meme(), Meme()

@@ -85,6 +85,9 @@ def stack(cache_dir, pem, addresses):
             info = ScramCredentialInfo(mechanism, 4096)
             user = UserScramCredentialUpsertion("memetag", info, PASSWORD.encode())
             rig.admin.alter_user_scram_credentials([user])["memetag"].result()
+        # The controller answers before the broker has heard of the change.
+        described = rig.admin.describe_user_scram_credentials
+        until(lambda: [len(u.scram_credential_infos) for u in described().result().values()] == [2])
         yield stack
 
 

@@ -61,7 +61,7 @@ def foreign_private_names(file):
     defined = {n.attr for n in on_self if isinstance(n.ctx, ast.Store)}
     defined |= {n.name for n in nodes if isinstance(n, ast.FunctionDef | ast.AsyncFunctionDef)}
     foreign = [n for n in private if n not in on_self or n.attr not in defined]
-    return {n.attr for n in foreign if ast.unparse(n) != "os._exit"}
+    return {n.attr for n in foreign} - {"_exit", "_replace"}  # public in the standard library
 
 
 @pytest.mark.parametrize(("ours", "name"), each(OVERRIDES))
