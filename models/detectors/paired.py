@@ -21,8 +21,8 @@ from memetag.models.encoders.encoder import PictureEncoder, TextEncoder
 from memetag.models.encoders.text_model import TextModel, TextModelSpec
 from memetag.models.errors import BundleError
 from memetag.models.features import Frame, Vectors
+from memetag.models.runtime.batcher import Batcher
 from memetag.models.runtime.device import Runtime
-from memetag.models.runtime.gpu.batched import Batcher
 
 _GPU_BATCH = 256
 _Module = TypeVar("_Module", bound=nn.Module)

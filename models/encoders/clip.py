@@ -16,7 +16,6 @@ from memetag.models.encoders.tokens import Windows
 from memetag.models.errors import SetupError
 from memetag.models.images.decoding import resize
 from memetag.models.runtime.device import Runtime, fingerprint
-from memetag.models.runtime.gpu.batched import BatchedNetwork
 from memetag.models.runtime.network import Array, CpuNetwork, EightBits, Network
 from memetag.models.runtime.once import once
 
@@ -59,6 +58,7 @@ class Clip:
         windows: Callable[[str], Sequence[Array]]
         if runtime.batched:
             from memetag.models.encoders.towers import load_tokenizer, load_towers
+            from memetag.models.runtime.gpu.batched import BatchedNetwork
 
             pictures, words = load_towers(architecture, pretrained)
             tokenizer, context, padding_id = load_tokenizer(architecture)
@@ -67,7 +67,7 @@ class Clip:
             )
             windows = Windows(tokenizer, context)
             image, text = (
-                BatchedNetwork(tower.to(runtime.device, runtime.dtype), runtime.device, _GPU_BATCH)
+                BatchedNetwork(tower.to(runtime.device), runtime.device, _GPU_BATCH)
                 for tower in (pictures, words)
             )
         else:

@@ -8,7 +8,8 @@ from torch.nn import functional
 from torchcodec.decoders import decode_jpeg  # type: ignore[attr-defined]
 
 from memetag.models.images.decoding import JpegDecoder, Picture
-from memetag.models.runtime.gpu.batched import CAPTURE_LOCK, Batcher
+from memetag.models.runtime.batcher import Batcher
+from memetag.models.runtime.gpu.batched import CAPTURE_LOCK
 
 log = logging.getLogger(__name__)
 

@@ -1,16 +1,12 @@
 """RapidOCR's PP-OCR networks, wrapped to take RGB bytes and to return only what is needed."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import Self
 
-import numpy as np
-
 from memetag.models.runtime.device import Runtime, fingerprint
-from memetag.models.runtime.gpu.batched import BatchedNetwork
 from memetag.models.runtime.network import Array, CpuNetwork, Network
 
 _FILES = {
@@ -21,7 +17,6 @@ _FILES = {
 _CONVERSION = 6  # raise it when conversion.py changes
 _SURE_LOGIT = 19  # from here, the rare symbols have under 1% of the chance in 999 steps of 1,000
 _GPU_STEP = 128  # pixels
-_GPU_BATCH = {"detector": 32, "recogniser": 64, "classifier": 256}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,11 +47,9 @@ def _network(folder: Path, role: str, runtime: Runtime) -> Network:
     if not runtime.batched:
         fast = CpuNetwork(folder / f"{role}-cpu.onnx")
         return _ascii_first(fast, folder) if role == "recogniser" else fast
-    from memetag.models.runtime.gpu.onnx_in_torch import TorchGraph
+    from memetag.models.ocr.batched import batched_network
 
-    graph = TorchGraph(folder / f"{role}.onnx", runtime.device)
-    network = BatchedNetwork(graph, runtime.device, _GPU_BATCH[role])
-    return _in_few_shapes(network) if role == "detector" else network
+    return batched_network(folder / f"{role}.onnx", runtime)
 
 
 def _ascii_first(body: Network, folder: Path) -> Network:
@@ -70,17 +63,6 @@ def _ascii_first(body: Network, folder: Path) -> Network:
         return found[:, :3]
 
     return lambda inputs: [steps(states) for states in body(inputs)]
-
-
-def _in_few_shapes(detector: Network) -> Network:
-    """Only pictures of one shape can share a batch."""
-
-    def detect(inputs: Sequence[Array]) -> list[Array]:
-        pads = ([(0, -side % _GPU_STEP) for side in x.shape[:2]] + [(0, 0)] for x in inputs)
-        chances = detector([np.pad(x, pad) for x, pad in zip(inputs, pads, strict=True)])
-        return [y[:, : x.shape[0], : x.shape[1]] for x, y in zip(inputs, chances, strict=True)]
-
-    return detect
 
 
 def _convert(folder: Path) -> None:

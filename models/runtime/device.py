@@ -1,5 +1,6 @@
 """Where the models run, and where their converted forms are kept."""
 
+import ctypes
 import hashlib
 import os
 import shutil
@@ -9,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-import torch
 from filelock import FileLock
 from joblib import cpu_count
 
@@ -30,7 +30,7 @@ class Runtime:
 
     @classmethod
     def choose(cls, settings: RuntimeSettings) -> Self:
-        gpu = settings.device != "cpu" and torch.cuda.is_available()
+        gpu = settings.device != "cpu" and _has_a_card()
         if settings.device == "cuda" and not gpu:
             raise SetupError("torch sees no CUDA card: check the driver, or use --device cpu.")
         cores = cpu_count()  # within a container's quota
@@ -40,10 +40,6 @@ class Runtime:
             cache_dir=settings.cache_dir,
             batched=gpu,
         )
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return torch.float16 if self.device == "cuda" else torch.float32
 
     def converted(self, name: str, build: Callable[[Path], None]) -> Path:
         """The cache's folder `name`, which `build` fills once, however many processes ask."""
@@ -64,6 +60,16 @@ class Runtime:
                 "set --cache-dir."
             ) from error
         return folder
+
+
+def _has_a_card() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")  # NVIDIA's driver: without it, torch's seconds are saved
+    except OSError:
+        return False
+    import torch
+
+    return torch.cuda.is_available()
 
 
 def _listing(folder: Path) -> bytes:
