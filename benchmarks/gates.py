@@ -41,7 +41,7 @@ for kind in ("siamese", "cca"):
         rows = [s for s in samples if s.example.source != without]
         fitted = fit_gate(rows, inputs, TrainSettings(gate=kind), progress)
         gate, score = Gate(fitted.spec, fitted.files, runtime).network, fitted.spec.scores[MEME]
-        margins, _ = gate.cpu()(*gate_inputs([s.pair(both) for s in test + small]))
+        margins, _ = gate(*gate_inputs([s.pair(both) for s in test + small]))
         scores = np.array([score.calibration(margin) for margin in margins.tolist()])
         passed, small_passed = np.split(scores >= score.threshold, [len(test)])
         metrics = point_metrics(truth, scores[: len(test)], passed)

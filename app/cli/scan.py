@@ -1,6 +1,7 @@
 """`memetag scan`."""
 
 import gc
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -27,16 +28,14 @@ def scan(
 
     The exit status is 1 if a file could not be judged.
     """
+    os.environ["OMP_NUM_THREADS"] = "1"  # each core has a post of its own
     total = sum(1 for _ in posts_of(paths, caption, together))
 
     # What loading makes is there to stay, and searching it for garbage would cost a second.
     gc.disable()
-    import torch
-
     from memetag.models.pipeline import Pipeline
     from memetag.moderator import Moderator, Post
 
-    torch.set_num_threads(1)  # each core has a post of its own
     moderator = Moderator(Pipeline.load(settings), settings)
     gc.freeze()
     gc.enable()

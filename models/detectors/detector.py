@@ -1,7 +1,7 @@
 """What every detector is. A subclass that names a `kind` can be listed in a manifest."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from typing import ClassVar
@@ -15,7 +15,7 @@ from memetag.models.budget import Budget
 from memetag.models.bundles.manifest import DetectorSpec
 from memetag.models.encoders.encoder import Encoder
 from memetag.models.errors import BundleError, first_problem
-from memetag.models.features import Frame
+from memetag.models.features import Frame, Vectors
 from memetag.models.runtime.device import Runtime
 
 _KINDS: dict[str, type["Detector"]] = {}
@@ -53,8 +53,7 @@ class Detector(ABC):
 
     def summary(self, frame: Frame) -> NDArray[np.float32]:
         """The frame as one vector, from which a refresh learns to correct the margins."""
-        vectors = (frame.vectors[encoder.fingerprint] for encoder in self.encoders)
-        return np.concatenate([rows.mean(axis=0, dtype=np.float32) for rows in vectors])
+        return summarised(frame.vectors[encoder.fingerprint] for encoder in self.encoders)
 
     def scores(self, frame: Frame, finding: Finding, *, caption: bool = False) -> dict[str, float]:
         """The finding's margins, corrected and calibrated."""
@@ -64,6 +63,11 @@ class Detector(ABC):
             shifts = dict(zip(self.spec.scores, found.tolist(), strict=True))
         margins = finding.margins.items()
         return {n: self.spec.scores[n].of(m + shifts[n], caption=caption) for n, m in margins}
+
+
+def summarised(vectors: Iterable[Vectors]) -> NDArray[np.float32]:
+    """The mean row of each encoder, end to end."""
+    return np.concatenate([rows.mean(axis=0, dtype=np.float32) for rows in vectors])
 
 
 def load_detector(spec: DetectorSpec, files: Mapping[str, bytes], runtime: Runtime) -> Detector:

@@ -1,21 +1,21 @@
-"""What the gate and MemeTAG share: a small torch network on the vectors of picture and words."""
+"""What the gate and MemeTAG share: a small network on the vectors of picture and words."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
-import safetensors.torch
-import torch
+import safetensors.numpy
 from numpy.typing import NDArray
 from pydantic import PositiveInt
 from safetensors import SafetensorError
-from torch import Tensor, nn
+from threadpoolctl import threadpool_limits
 
 from memetag.models.budget import Budget
 from memetag.models.bundles.manifest import DetectorSpec, Frozen
-from memetag.models.detectors.detector import Detector, Finding
+from memetag.models.detectors.detector import Detector, Finding, summarised
+from memetag.models.detectors.layers import Forward, Head
 from memetag.models.encoders.clip import Clip
 from memetag.models.encoders.encoder import PictureEncoder, TextEncoder
 from memetag.models.encoders.text_model import TextModel, TextModelSpec
@@ -25,7 +25,6 @@ from memetag.models.runtime.batcher import Batcher
 from memetag.models.runtime.device import Runtime
 
 _GPU_BATCH = 256
-_Module = TypeVar("_Module", bound=nn.Module)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,8 +35,7 @@ class Pair:
 
     @property
     def summary(self) -> NDArray[np.float32]:
-        """As `Detector.summary` gives it."""
-        return np.concatenate([self.image, self.text.mean(axis=0, dtype=np.float32)])
+        return summarised([self.image[None], self.text])
 
 
 class PairEncoders(NamedTuple):
@@ -61,13 +59,24 @@ class PairOptions(Frozen):
 
 
 class PairDetector(Detector):
-    def __init__(self, spec: DetectorSpec, files: Mapping[str, bytes], runtime: Runtime) -> None:
+    def __init__(
+        self,
+        spec: DetectorSpec,
+        files: Mapping[str, bytes],
+        runtime: Runtime,
+        forward: Forward,
+        shapes: Mapping[str, tuple[int, ...]],
+    ) -> None:
+        """`shapes` are those that the manifest gives some of the weights."""
         super().__init__(spec, files, runtime)
         options = PairOptions.model_validate(spec.options)
+        threadpool_limits(1, "blas")  # each core has a post of its own
+        self.weights = _weights(files[spec.files[0]], forward, options.widths, shapes)
+        self.network = Head(forward, self.weights, runtime.device if runtime.batched else None)
         clip = Clip.load(options.encoder, runtime)
         words = options.text_model and TextModel.load(options.text_model, files, runtime).windows
         self.encoders = self.inputs = PairEncoders(clip.picture, words or clip.text)
-        self._run: Callable[[list[Pair]], list[Finding]] = torch.inference_mode()(self.findings)
+        self._run: Callable[[list[Pair]], list[Finding]] = self.findings
         if runtime.batched:
             self._run = Batcher(self._run, lambda _: None, _GPU_BATCH)
 
@@ -79,35 +88,15 @@ class PairDetector(Detector):
         """On a GPU, the pairs are from many posts."""
 
 
-class Standardise(nn.Module):
-    """An encoder's vectors sit in a narrow cone. This centres and spreads them."""
-
-    mean: Tensor
-    spread: Tensor
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.register_buffer("mean", torch.zeros(width))
-        self.register_buffer("spread", torch.ones(()))
-
-    def fit(self, x: Tensor) -> None:
-        self.mean.copy_(x.mean(dim=0))
-        self.spread.copy_((x - self.mean).std().clamp(min=1e-3))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return (x - self.mean) / self.spread
-
-
-def serialise(module: nn.Module, dtype: torch.dtype = torch.float16) -> bytes:
-    state = module.state_dict()
-    return safetensors.torch.save({k: v.to("cpu", dtype).contiguous() for k, v in state.items()})
-
-
-def filled(build: Callable[[], _Module], weights: bytes) -> _Module:
-    with torch.random.fork_rng(devices=[]):  # loading must not disturb the caller's seed
-        module = build()
+def _weights(
+    file: bytes, forward: Forward, widths: tuple[int, int], shapes: Mapping[str, tuple[int, ...]]
+) -> dict[str, NDArray[np.float32]]:
+    misfit = BundleError("The weights do not fit the manifest: copy the bundle again.")
     try:
-        module.load_state_dict(safetensors.torch.load(weights))
-    except (SafetensorError, RuntimeError) as error:
-        raise BundleError("The weights do not fit the manifest: copy the bundle again.") from error
-    return module.eval()
+        weights = {k: v.astype(np.float32) for k, v in safetensors.numpy.load(file).items()}
+        forward(weights, *(np.ones((1, width), np.float32) for width in widths))
+        if any(weights[name].shape != shape for name, shape in shapes.items()):
+            raise misfit
+    except (SafetensorError, KeyError, ValueError) as error:
+        raise misfit from error
+    return weights

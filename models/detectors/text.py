@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from memetag.models.budget import Budget
 from memetag.models.bundles.manifest import DetectorSpec, Frozen
-from memetag.models.detectors.detector import Detector, Finding
+from memetag.models.detectors.detector import Detector, Finding, summarised
 from memetag.models.encoders.language import language_of
 from memetag.models.encoders.text_model import TextModel, TextModelSpec
 from memetag.models.features import Frame
@@ -46,8 +46,7 @@ class TextDetector(Detector):
         return [found[frame.text] for frame in frames]
 
     def summary(self, frame: Frame) -> NDArray[np.float32]:
-        windows = frame.vectors[self._model.windows.fingerprint]
-        return np.asarray(windows.mean(axis=0, dtype=np.float32))
+        return summarised([frame.vectors[self._model.windows.fingerprint]])
 
     def _finding(self, frame: Frame, budget: Budget) -> Finding:
         windows, sentences = (frame.vectors[encoder.fingerprint] for encoder in self.encoders)

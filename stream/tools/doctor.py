@@ -225,12 +225,14 @@ def _second_opinion(settings: WorkerSettings) -> Iterator[Remark]:
 
 
 def _device(settings: WorkerSettings) -> Iterator[Remark]:
-    import torch  # seconds, so it comes after the servers' remarks are out
-
     from memetag.models.runtime.device import Runtime
 
     runtime = Runtime.choose(settings)
-    name = torch.cuda.get_device_name() if runtime.device == "cuda" else "cpu"
+    name = runtime.device
+    if name == "cuda":
+        import torch
+
+        name = torch.cuda.get_device_name()
     yield "ok", f"{name}, threads {runtime.threads}"
 
 

@@ -93,7 +93,7 @@ def _gate_figure(judged: Sequence[Judged], pipeline: Pipeline) -> str | None:
     shown = np.random.default_rng(0).permutation(len(rows))[:_MOST_POINTS]
     pairs = [sample.pair(gate.inputs) for i in shown if (sample := rows[i].sample)]
     tsne = TSNE(perplexity=min(30, len(shown) - 1), init="random", random_state=0)
-    points = tsne.fit_transform(np.hstack([x.numpy() for x in gate_inputs(pairs)]))
+    points = tsne.fit_transform(np.hstack(gate_inputs(pairs)))
     edges = np.histogram_bin_edges(distance, 40)
     for label, side in (("memes", is_meme), ("others", ~is_meme)):
         histogram.hist(distance[side], edges, alpha=0.6, label=label)

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from memetag.models.bundles.manifest import MEME, DetectorSpec
-from memetag.models.detectors.gate import CcaSvmGate, Gate, SiameseGate, gate_inputs
-from memetag.models.detectors.paired import serialise
+from memetag.models.detectors.gate import Gate, cca_svm, gate_inputs, siamese
+from memetag.models.detectors.layers import Weights
 from memetag.models.post import Content
 from memetag.trainer.data.examples import Example
 from memetag.trainer.data.samples import Progress, Sample, Sampler, content_of, shrunk
@@ -29,6 +29,7 @@ from memetag.trainer.fit.fitting import (
     require_both,
 )
 from memetag.trainer.fit.memory import memory_of
+from memetag.trainer.fit.networks import SiameseGate, serialise
 from memetag.trainer.settings import TrainSettings
 
 _FILE = "gate.safetensors"
@@ -44,18 +45,18 @@ def fit_gate(
     require_both("memes", labels, truth)
     pairs = [sample.pair(inputs.encoders) for sample in train]
     torch.manual_seed(settings.seed)
-    image, text = gate_inputs(pairs)
-    held_out = gate_inputs([s.pair(inputs.encoders) for s in val])
-    gate: SiameseGate | CcaSvmGate
+    image, text = map(torch.from_numpy, gate_inputs(pairs))
+    held_out = [torch.from_numpy(x) for x in gate_inputs([s.pair(inputs.encoders) for s in val])]
     if settings.gate == "siamese":
         # Training settles on a side within its first steps, whether or not it is the better one.
         sides = [fit_siamese(image, text, torch.tensor(labels), side, progress) for side in (1, -1)]
-        gate, sizes = max(sides, key=lambda g: roc_auc_score(truth, g(*held_out)[0])), (0, 0)
+        gate = max(sides, key=lambda weights: roc_auc_score(truth, siamese(weights, *held_out)[0]))
+        forward, sizes = siamese, (0, 0)
     else:
         gate = fit_cca_svm(image, text, torch.tensor(labels))
-        sizes = gate.image.out_features, len(gate.support)
+        forward, sizes = cca_svm, (len(gate["image.bias"]), len(gate["support"]))
 
-    margins, distances = (x.numpy() for x in gate(*held_out))
+    margins, distances = (x.numpy() for x in forward(gate, *held_out))
     is_meme = np.array(truth, bool)
     found = calibrated(margins.tolist(), truth)
     lowest = np.quantile(margins[is_meme], 1 - settings.gate_recall)
@@ -98,7 +99,7 @@ def thumbnails(samples: Sequence[Sample], inputs: Inputs, sampler: Sampler) -> l
 
 def fit_siamese(
     image: Tensor, text: Tensor, labels: Tensor, side: int, progress: Progress
-) -> SiameseGate:
+) -> Weights:
     """It starts with memes as the far side of the distance if `side` is 1, and the near if -1."""
     gate = SiameseGate(image.shape[1], text.shape[1])
     gate.image_scale.fit(image)
@@ -118,10 +119,10 @@ def fit_siamese(
     ]
     adam = torch.optim.Adam(groups, fused=True)
     optimise("Gate", gate, adam, loss, rows=len(labels), batch=64, epochs=12, progress=progress)
-    return gate
+    return gate.state_dict()
 
 
-def fit_cca_svm(image: Tensor, text: Tensor, labels: Tensor) -> CcaSvmGate:
+def fit_cca_svm(image: Tensor, text: Tensor, labels: Tensor) -> Weights:
     # With few rows for its width, CCA finds perfect correlations in noise: reduce the width first.
     width = min(128, image.shape[1], text.shape[1], max(1, len(labels) // 8))
     components = min(_COMPONENTS, width)
@@ -149,6 +150,4 @@ def fit_cca_svm(image: Tensor, text: Tensor, labels: Tensor) -> CcaSvmGate:
         "intercept": svm.intercept_[0],
         "gamma": gamma,
     }
-    gate = CcaSvmGate(*widths, components, len(svm.support_))
-    gate.load_state_dict({name: torch.tensor(value) for name, value in state.items()})
-    return gate.requires_grad_(False)
+    return {name: torch.tensor(value, dtype=torch.float32) for name, value in state.items()}

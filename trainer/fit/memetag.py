@@ -12,14 +12,16 @@ from torch.nn import functional
 
 from memetag.models.budget import Budget
 from memetag.models.bundles.manifest import DetectorSpec
+from memetag.models.detectors.layers import standardised
 from memetag.models.detectors.memetag import (
     HARMFUL,
-    ArcFace,
-    MemeTag,
     MemeTagDetector,
+    branch,
+    nearness,
     window_inputs,
+    worst_windows,
 )
-from memetag.models.detectors.paired import Pair, Standardise, serialise
+from memetag.models.detectors.paired import Pair
 from memetag.trainer.data.examples import Example
 from memetag.trainer.data.samples import Progress, Sample
 from memetag.trainer.data.splits import folds_of
@@ -35,6 +37,7 @@ from memetag.trainer.fit.fitting import (
 from memetag.trainer.fit.keywords import KEYWORDS, PADDING, Keywords, embed_words
 from memetag.trainer.fit.linear import Correction, fit_line, shifts
 from memetag.trainer.fit.memory import memory_of
+from memetag.trainer.fit.networks import MemeTag, Standardise, serialise, weights_of
 from memetag.trainer.fit.tags import tag_rules
 from memetag.trainer.fit.tasks import Tasks, balanced_weights, classification_loss
 from memetag.trainer.settings import TrainSettings
@@ -42,6 +45,7 @@ from memetag.trainer.settings import TrainSettings
 _FILE, _LINE = "memetag.safetensors", "memetag.correction.safetensors"
 _MOST_TAGS = 2000
 _FOLDS = 4
+_SCALE = 30.0
 _ONLY_IF_FLAGGED = {"target": [HARMFUL], "group": [HARMFUL, "hate_speech"]}
 
 
@@ -61,8 +65,9 @@ class _Model:
 
     def judge(self, pairs: Sequence[Pair]) -> tuple[Tensor, Tensor]:
         """The margins of harm, and the nearness of each tag."""
-        margins, _, tag = self.network.worst_windows(pairs)
-        return margins + torch.from_numpy(shifts(self.line, pairs)), self.network.nearness(tag)
+        margins, _, tag = worst_windows(self.network.served(), pairs)
+        near = nearness(weights_of(self.network), torch.from_numpy(tag))
+        return torch.from_numpy(margins + shifts(self.line, pairs)), near
 
 
 def split_memes(samples: Sequence[Sample]) -> tuple[list[Sample], list[Sample]]:
@@ -94,14 +99,14 @@ def fit_memetag(
         chosen = [(examples[i], pairs[i], tags.targets[i]) for i in rows]
         return _fit(description, chosen, tasks, tags, inputs, settings, progress)
 
-    margins, nearness = torch.zeros(len(train)), torch.zeros(len(train), len(tags.names))
+    margins, near = torch.zeros(len(train)), torch.zeros(len(train), len(tags.names))
     folds = np.array(folds_of(train, inputs.encoders.picture, _FOLDS))
     for fold in np.unique(folds):
         seen, unseen = (np.flatnonzero(rows).tolist() for rows in (folds != fold, folds == fold))
         if not {True, False} <= {examples[i].harmful for i in seen}:
             seen += unseen  # a class is all near-copies, and without it each row would score wrong
         model = fitted_on(seen, f"MemeTAG, fold {fold + 1}")
-        margins[unseen], nearness[unseen] = model.judge([pairs[i] for i in unseen])
+        margins[unseen], near[unseen] = model.judge([pairs[i] for i in unseen])
     model = fitted_on(range(len(train)), "MemeTAG")
     in_val, _ = model.judge([sample.pair(inputs.encoders) for sample in val])
     held_out = [*margins.tolist(), *in_val.tolist()]
@@ -112,7 +117,7 @@ def fit_memetag(
     rules = tag_rules(
         tags.names,
         tags.vectors.numpy(),
-        nearness[described].numpy(),
+        near[described].numpy(),
         [keywords.rows[i] for i in described],
         [pairs[i].words for i in described],
     )
@@ -126,7 +131,7 @@ def fit_memetag(
         tags=[tags.names[i] for i in shown],
         tag_rules=[rules[i] for i in shown],
     )
-    files = {_FILE: serialise(model.network), **inputs.files}
+    files = {_FILE: serialise(weights_of(model.network)), **inputs.files}
     spec = DetectorSpec(
         name="memetag",
         kind=MemeTagDetector.kind,
@@ -159,7 +164,8 @@ def _fit(
     balance = balanced_weights(examples)
 
     # Each window of a long text is a row, and together they weigh as one meme.
-    image, text, counts = window_inputs(pairs)
+    *vectors, counts = window_inputs(pairs)
+    image, text = map(torch.from_numpy, vectors)
     meme = torch.arange(len(memes)).repeat_interleave(torch.tensor(counts))
     weights = (balance / torch.tensor(counts))[meme]
 
@@ -170,7 +176,7 @@ def _fit(
     _start_classes_from_their_names(network, tasks, inputs)
 
     def loss(rows: Tensor) -> Tensor:
-        cosines, tag = network(image[rows], text[rows])
+        *cosines, tag = network(image[rows], text[rows])
         truth, vote = labels[meme[rows]], torch.from_numpy(votes)[meme[rows]]
         # Half a vote is harmful in half of the passes.
         truth[:, 0] = torch.where(vote.isnan(), truth[:, 0], torch.rand(len(rows)) < vote)
@@ -180,9 +186,16 @@ def _fit(
     sizes = {"rows": len(meme), "batch": 32, "epochs": settings.epochs}
     optimise(description, network, adam, loss, **sizes, progress=progress)
     network.tag_vectors.copy_(tags.vectors)
-    network.tag_centre.copy_(network(image, text)[1].mean(dim=0))
-    spread = settings.linear_weight * float(network.worst_windows(pairs)[0].std())
+    network.tag_centre.copy_(network(image, text)[-1].mean(dim=0))
+    spread = settings.linear_weight * float(worst_windows(network.served(), pairs)[0].std(ddof=1))
     return _Model(network, fit_line(pairs, votes, balance.numpy(), spread))
+
+
+def arcface(cosines: Tensor, labels: Tensor, margin: float) -> Tensor:
+    """The logits for training: the true class's angle is widened by the margin. (11)"""
+    angles = cosines.clamp(-1 + 1e-6, 1 - 1e-6).acos()
+    true_class = functional.one_hot(labels, cosines.shape[1])
+    return _SCALE * torch.cos(angles + margin * true_class)
 
 
 def joint_loss(
@@ -194,7 +207,7 @@ def joint_loss(
     settings: TrainSettings,
 ) -> Tensor:
     logits = [
-        ArcFace.logits(task, truth.clamp(min=0), settings.margin)
+        arcface(task, truth.clamp(min=0), settings.margin)
         for task, truth in zip(cosines, labels.T, strict=True)
     ]
     distance = 1 - functional.cosine_similarity(tag, target)  # (13); constant for a target of 0
@@ -217,7 +230,7 @@ def _tags(
     vectors = torch.from_numpy(embed_words(list(words), inputs.clip))
     scale = Standardise(vectors.shape[1])
     scale.fit(vectors)
-    vectors = scale(vectors)
+    vectors = standardised(scale.state_dict(prefix="scale."), "scale", vectors)
     rows = vectors[torch.tensor([[words[word] for word in keywords.rows[i]] for i in described])]
     atin = fit_atin(rows, tasks, labels[described], settings.atin_heads, progress)
     targets = torch.zeros(len(labels), vectors.shape[1])
@@ -232,10 +245,9 @@ def _tags(
 
 @torch.no_grad()
 def _start_classes_from_their_names(network: MemeTag, tasks: Tasks, inputs: Inputs) -> None:
-    network.eval()
-    for head, (task, classes) in zip(network.heads, tasks.classes.items(), strict=True):
-        assert isinstance(head, ArcFace)
+    weights = weights_of(network)
+    for i, (task, classes) in enumerate(tasks.classes.items()):
         names = ["a harmless meme", "a harmful meme"] if task == HARMFUL else classes
         vectors = inputs.encoders.text([name.replace("_", " ") for name in names], Budget())
         first = np.stack([rows[0] for rows in vectors], dtype=np.float32)
-        head.weight.copy_(network.text(torch.from_numpy(first)))
+        weights[f"heads.{i}.weight"].copy_(branch(weights, "text", torch.from_numpy(first)))

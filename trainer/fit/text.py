@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from memetag.models.budget import Budget
 from memetag.models.bundles.manifest import DetectorSpec, Score
 from memetag.models.detectors.memetag import HARMFUL
-from memetag.models.detectors.paired import serialise
 from memetag.models.detectors.text import TextDetector
 from memetag.models.encoders.language import language_of
 from memetag.models.encoders.passages import Passages
@@ -30,6 +29,7 @@ from memetag.trainer.data.examples import CATEGORIES, Example
 from memetag.trainer.data.samples import Progress, words_as_frame
 from memetag.trainer.fit.fitting import Fitted, by_source, calibrated, of_split, require_both
 from memetag.trainer.fit.memory import memory_of
+from memetag.trainer.fit.networks import serialise
 from memetag.trainer.fit.tuning import Labelled, TextClassifier, batches_of, tune
 from memetag.trainer.settings import TrainSettings
 
@@ -59,7 +59,7 @@ def fit_text(
     train, val = of_split(examples, "train"), of_split(examples, "val")
     names = _scores_in(train, val)
     model, spec, layers = _tuned(train, warm_up, names, settings, runtime, progress)
-    files = {_HEAD: serialise(model.head, torch.float32), spec.layers: layers}
+    files = {_HEAD: serialise(model.head.state_dict(), torch.float32), spec.layers: layers}
     draft = DetectorSpec(
         name="text",
         kind=TextDetector.kind,

@@ -1,6 +1,7 @@
 """The papers' equations, worked out a second way."""
 
 import math
+from functools import partial
 
 import numpy as np
 import pytest
@@ -8,12 +9,15 @@ import torch
 from torch.nn import functional
 
 from memetag.cli.output import progress
-from memetag.models.detectors.memetag import ArcFace, MemeTag
+from memetag.models.detectors.gate import cca_svm, siamese
+from memetag.models.detectors.layers import Head
+from memetag.models.detectors.memetag import memetag, worst_windows
 from memetag.models.detectors.paired import Pair
 from memetag.trainer.fit.atin import Atin
 from memetag.trainer.fit.fitting import calibrated
 from memetag.trainer.fit.gate import fit_cca_svm, fit_siamese
-from memetag.trainer.fit.memetag import joint_loss
+from memetag.trainer.fit.memetag import arcface, joint_loss
+from memetag.trainer.fit.networks import MemeTag
 from memetag.trainer.fit.tasks import MISSING, classification_loss
 from memetag.trainer.settings import TrainSettings
 
@@ -23,41 +27,52 @@ def seeded():
     torch.manual_seed(0)
 
 
+def served(forward, weights, image, text):
+    """As a CPU serves it, with numpy, which must agree with torch."""
+    head = Head(forward, {name: x.numpy() for name, x in weights.items()}, None)
+    found = [torch.from_numpy(x) for x in head(image.numpy(), text.numpy())]
+    torch.testing.assert_close(found, forward(weights, image, text), rtol=1e-4, atol=1e-4)
+    return found
+
+
 def test_memetag_blends_normalises_and_multiplies():
     network = MemeTag(8, 6, 16, [2, 3], 0).eval()
     image, text = torch.randn(4, 8), torch.randn(4, 6)
 
     def branch(part, x):
-        projected = part.projection[0](x)
+        projected = part.projection["0"](x)
         adapted = torch.relu(
-            torch.relu(projected @ part.adapter[0].weight.T) @ part.adapter[2].weight.T
+            torch.relu(projected @ part.adapter["0"].weight.T) @ part.adapter["2"].weight.T
         )
         return functional.layer_norm(0.2 * adapted + 0.8 * projected, [16]) + part.norm.bias
 
     fused = branch(network.image, image) * branch(network.text, text)
-    hidden = torch.relu(network.pre_output[1](fused))
-    cosines, tag = network(image, text)
+    hidden = torch.relu(network.pre_output["1"](fused))
+    *cosines, tag = served(partial(memetag, tasks=2), network.state_dict(), image, text)
     for head, found in zip(network.heads, cosines, strict=True):
         expected = functional.cosine_similarity(hidden[:, None], head.weight[None], dim=-1)
         torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(tag, functional.normalize(network.reconstruction(fused)))
+    first, second = network.reconstruction.values()
+    torch.testing.assert_close(tag, functional.normalize(second(torch.relu(first(fused)))))
 
 
 def test_the_worst_window_of_each_text_decides():
-    network = MemeTag(8, 8, 16, [2], 0).eval().requires_grad_(False)
+    network = MemeTag(8, 8, 16, [2], 0).served()
     rng = np.random.default_rng(0)
-    texts = [Pair(image=rng.normal(size=8), text=rng.normal(size=(n, 8))) for n in (5, 1, 3)]
+    texts = [Pair(image=rng.normal(size=8), text=rng.normal(size=(n, 8))) for n in (5, 1, 1030)]
     alone = [
-        [network.worst_windows([Pair(image=e.image, text=w[None])])[0] for w in e.text]
+        [worst_windows(network, [Pair(image=e.image, text=w[None])])[0] for w in e.text]
         for e in texts
     ]
-    torch.testing.assert_close(network.worst_windows(texts)[0], torch.cat([max(a) for a in alone]))
+    assert worst_windows(network, texts)[0] == pytest.approx(
+        np.hstack([*map(max, alone)]), abs=1e-5
+    )
 
 
 def test_arcface_widens_only_the_true_angle():
     cosines = torch.tensor([[math.cos(0.5), math.cos(1.0)]])
     expected = torch.tensor([[30 * math.cos(0.5), 30 * math.cos(1.2)]])
-    torch.testing.assert_close(ArcFace.logits(cosines, torch.tensor([1]), 0.2), expected)
+    torch.testing.assert_close(arcface(cosines, torch.tensor([1]), 0.2), expected)
 
 
 def test_the_losses_are_mixed_by_lambda():
@@ -103,7 +118,7 @@ def test_the_siamese_gate_puts_memes_on_one_side_of_the_distance(side, monkeypat
     is_meme = torch.arange(400) % 2 == 0
     image, text = torch.randn(400, 32) + is_meme[:, None], torch.randn(400, 32)
     gate = fit_siamese(image[:300], text[:300], is_meme[:300], side, progress)
-    margin, distance = gate(image[300:], text[300:])
+    margin, distance = served(siamese, gate, image[300:], text[300:])
     assert auroc(margin, is_meme[300:]) > 0.95
     assert auroc(side * distance, is_meme[300:]) > 0.95
 
@@ -112,6 +127,7 @@ def test_the_cca_gate_learns_whether_the_words_describe_the_picture():
     """Neither half says anything by itself: only their agreement does."""
     image, is_meme = torch.randn(900, 8), torch.arange(900) % 2 == 0
     text = torch.where(is_meme[:, None], torch.randn(900, 8), image + 0.1 * torch.randn(900, 8))
-    margin, distance = fit_cca_svm(image[:700], text[:700], is_meme[:700])(image[700:], text[700:])
+    gate = fit_cca_svm(image[:700], text[:700], is_meme[:700])
+    margin, distance = served(cca_svm, gate, image[700:], text[700:])
     assert auroc(margin, is_meme[700:]) > 0.9
     assert auroc(distance, is_meme[700:]) > 0.9

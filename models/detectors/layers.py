@@ -1,0 +1,71 @@
+"""Layers over named weights, in operations that numpy arrays and torch tensors share.
+
+So a network is written once: a CPU serves it with numpy, and a card and the trainer use torch.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from memetag.models.runtime.network import Array
+
+Tensor: TypeAlias = Any  # numpy's or torch's
+Weights: TypeAlias = Mapping[str, Tensor]
+Forward: TypeAlias = Callable[[Weights, Tensor, Tensor], list[Tensor]]
+
+_ROWS_AT_ONCE = 1024  # a long text on many frames makes thousands
+
+
+class Head:
+    """A network on rows of picture and text vectors. It takes and gives numpy arrays."""
+
+    def __init__(self, forward: Forward, weights: Mapping[str, Array], device: str | None) -> None:
+        """With a `device`, torch runs it there."""
+        self._forward = forward
+        self._there: Callable[[Array], Tensor] = np.asarray
+        self._back: Callable[[Tensor], Array] = np.asarray
+        if device:
+            import torch
+
+            self._there = lambda x: torch.as_tensor(x, device=device)
+            self._back = lambda x: x.numpy(force=True)
+        self._weights = {name: self._there(value) for name, value in weights.items()}
+
+    def __call__(self, image: Array, text: Array) -> list[Array]:
+        chunks = [
+            self._forward(
+                self._weights, *(self._there(x[i:][:_ROWS_AT_ONCE]) for x in (image, text))
+            )
+            for i in range(0, len(image), _ROWS_AT_ONCE)
+        ]
+        return [np.concatenate([*map(self._back, output)]) for output in zip(*chunks, strict=True)]
+
+
+def linear(w: Weights, name: str, x: Tensor, *, bias: bool = True) -> Tensor:
+    y = x @ w[f"{name}.weight"].T
+    return y + w[f"{name}.bias"] if bias else y
+
+
+def relu(x: Tensor) -> Tensor:
+    return x.clip(min=0)
+
+
+def standardised(w: Weights, name: str, x: Tensor) -> Tensor:
+    """An encoder's vectors sit in a narrow cone. This centres and spreads them."""
+    return (x - w[f"{name}.mean"]) / w[f"{name}.spread"]
+
+
+def layer_norm(w: Weights, name: str, x: Tensor) -> Tensor:
+    centred = x - x.mean(-1)[..., None]
+    spread = ((centred**2).mean(-1)[..., None] + 1e-5) ** 0.5
+    return centred / spread * w[f"{name}.weight"] + w[f"{name}.bias"]
+
+
+def length(x: Tensor) -> Tensor:
+    """Of each row. It is never quite 0, where it could not divide and would have no gradient."""
+    return (x**2).sum(-1).clip(min=1e-24) ** 0.5
+
+
+def unit(x: Tensor) -> Tensor:
+    return x / length(x)[..., None]
