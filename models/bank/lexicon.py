@@ -7,6 +7,8 @@ from unicodedata import normalize
 
 import regex
 
+from memetag.models.word_lists import bands
+
 Lexicon = Mapping[str, float]  # Zipf frequencies: 3 is once in a million words, 6 once in 1,000
 
 _LANGUAGES = ("en", "es", "fr", "de", "pt", "it", "nl", "ru")
@@ -29,19 +31,15 @@ def folded(text: str) -> str:
 
 @cache
 def lexicons() -> list[Lexicon]:
-    import wordfreq
-
     found: list[Lexicon] = []
     for language in _LANGUAGES:
         lexicon: dict[str, float] = {}
-        bands = wordfreq.get_frequency_list(language, "large" if language == "en" else "small")
-        for band, words in enumerate(bands[: round(100 * (9 - _RAREST))]):
+        for band, words in enumerate(bands(language, round(100 * (9 - _RAREST)))):
             zipf = 9 - band / 100
             for word in folded(" ".join(words)).split():
                 if zipf >= _RAREST_BY_LENGTH.get(len(word), _RAREST):
                     lexicon.setdefault(word, zipf)
         found.append(lexicon)
-    wordfreq.get_frequency_list.cache_clear()
     return found
 
 

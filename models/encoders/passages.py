@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,7 @@ from tokenizers import Tokenizer
 
 from memetag.models.encoders.spelling import plain
 from memetag.models.encoders.tokens import in_windows
+from memetag.models.encoders.vocabulary import Unigram
 
 _SHORT_TEXT = 24  # tokens: up to here, the rest of a text cannot drown one of its sentences
 _SHORTEST_SENTENCE = 4  # tokens, with the two that open and close it
@@ -25,13 +27,14 @@ class Passage:
 
 
 class Passages:
-    def __init__(self, tokenizer: Tokenizer, window: int) -> None:
-        self._tokenizer = in_windows(tokenizer, window)
+    def __init__(self, tokenizer: Tokenizer, window: int, unigram: Unigram | None = None) -> None:
+        in_windows(tokenizer, window)
+        self._encode = partial(unigram.encode, tokenizer) if unigram else tokenizer.encode
 
     def windows(self, text: str) -> list[Passage]:
         """A text that fits one window is quoted as written, and a longer one as it is judged."""
         spelled = plain(text)
-        first = self._tokenizer.encode(spelled)
+        first = self._encode(spelled)
         if not first.overflowing:
             return [Passage(" ".join(text.split()), np.array(first.ids, np.int64))]
         return [

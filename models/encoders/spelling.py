@@ -12,6 +12,7 @@ import ftfy
 import regex
 
 from memetag.models.runtime.once import once
+from memetag.models.word_lists import bands
 
 _LEXICONS = ("en", "es", "fr", "de", "pt", "it", "nl")
 _RAREST = 670  # in centibels: a word that occurs once in five million
@@ -205,12 +206,15 @@ def _split(letters: str, lexicon: Mapping[str, float] | None = None) -> str:
 @once
 def _lexicon(*languages: str) -> dict[str, float]:
     """Log frequencies of common words. English counts ten times, as most posts are in it."""
-    import wordfreq
-
-    lexicon: dict[str, float] = {}
-    for language in languages:
-        weight, size = (1, "large") if language == "en" else (0.1, "small")
-        for rank, words in enumerate(wordfreq.get_frequency_list(language, size)[:_RAREST]):
-            frequency = math.log(weight * wordfreq.cB_to_freq(-rank))
-            lexicon |= {w: frequency for w in words if lexicon.get(w, -math.inf) < frequency}
-    return {word: value for word, value in lexicon.items() if len(word) > 1 or word in "aeiouy"}
+    found = [
+        (math.log((1 if language == "en" else 0.1) * 10 ** (-rank / 100)), words)
+        for language in languages
+        for rank, words in enumerate(bands(language, _RAREST))
+    ]
+    # The commonest come last, so a word keeps its highest frequency.
+    return {
+        word: frequency
+        for frequency, words in sorted(found)
+        for word in words
+        if len(word) > 1 or word in "aeiouy"
+    }

@@ -16,11 +16,11 @@ from typing import Self
 import numpy as np
 from pydantic import PositiveInt
 from safetensors import safe_open
-from tokenizers import Tokenizer
 
 from memetag.models.bundles.manifest import FileName, Frozen
 from memetag.models.encoders.encoder import TextEncoder
 from memetag.models.encoders.passages import Passage, Passages
+from memetag.models.encoders.vocabulary import load_tokenizer
 from memetag.models.errors import SetupError
 from memetag.models.runtime.device import Runtime, fingerprint
 from memetag.models.runtime.network import CpuNetwork
@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 WEIGHTS, TOKENIZER = "model.safetensors", "tokenizer.json"
 _TABLE = "embeddings.npy"
 _PASSAGES = 1  # raise it when a text's spelling or its passages change
+_SENTENCE = "me on monday, waiting for friday"
 _SECONDS_FOR_EACH_TOKEN = 1e-4
 
 
@@ -60,9 +61,17 @@ class TextModel:
         base = fingerprint(spec.weights_sha256, spec.tokenizer_sha256)
         folder = runtime.converted(f"embeddings-{base}", lambda folder: _convert(spec, folder))
         table = np.load(folder / _TABLE, mmap_mode="r")
-        passages = Passages(Tokenizer.from_file(str(folder / TOKENIZER)), spec.window)
-        network = CpuNetwork(layers)
-        form = (base, hashlib.sha256(layers).hexdigest(), spec.window, _PASSAGES)
+        tokenizer, unigram = load_tokenizer(folder / TOKENIZER, spec.tokenizer_sha256, runtime)
+        passages = Passages(tokenizer, spec.window, unigram)
+        form = [base, hashlib.sha256(layers).hexdigest(), spec.window, _PASSAGES]
+        if runtime.batched:
+            from memetag.models.encoders.batched_text import batched_layers
+
+            example = np.array(table[passages.windows(_SENTENCE)[0].ids], np.float32)
+            network = batched_layers(layers, spec.window, example, runtime)
+            form.append(runtime.device)
+        else:
+            network = CpuNetwork(layers)
 
         def encoder(cut: Callable[[str], list[Passage]]) -> TextEncoder:
             return TextEncoder(
