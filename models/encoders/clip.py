@@ -4,7 +4,7 @@ import hashlib
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -24,7 +24,6 @@ log = logging.getLogger(__name__)
 _CONVERSION = 1  # raise it when the conversion or the preprocessing changes
 _SENTENCE = "when the meeting that could have been an email runs over"
 _SECONDS_FOR_EACH_TOKEN = 2.2e-4
-_GPU_BATCH = 256
 _LENGTH_STEP = 16  # texts are padded to a multiple of this, so that a GPU finds equal shapes
 
 _In = TypeVar("_In")
@@ -43,7 +42,12 @@ class _Shapes(BaseModel):
 class Clip:
     name: str
     picture: PictureEncoder
-    text: TextEncoder  # a row for each window; on a CPU, its network is loaded on first use
+    _text: Callable[[], TextEncoder]
+
+    @property
+    def text(self) -> TextEncoder:
+        """A row for each window. A card loads its network here, and a CPU on first use."""
+        return self._text()
 
     @classmethod
     @lru_cache(maxsize=3)  # the gate, MemeTAG and a candidate bundle often name the same one
@@ -54,11 +58,10 @@ class Clip:
             raise SetupError(f"{name} is no encoder: write it like ViT-B-32-quickgelu/openai.")
         weights = fingerprint(architecture, _identity(pretrained), _CONVERSION)
         image: Network
-        text: Network
+        text: Callable[[], Network]
         windows: Callable[[str], Sequence[Array]]
         if runtime.batched:
             from memetag.models.encoders.towers import load_tokenizer, load_towers
-            from memetag.models.runtime.gpu.batched import BatchedNetwork
 
             pictures, words = load_towers(architecture, pretrained)
             tokenizer, context, padding_id = load_tokenizer(architecture)
@@ -66,10 +69,10 @@ class Clip:
                 side=pictures.side, context=context, padding_id=padding_id, causal=words.causal
             )
             windows = Windows(tokenizer, context)
-            image, text = (
-                BatchedNetwork(tower.to(runtime.device), runtime.device, _GPU_BATCH)
-                for tower in (pictures, words)
-            )
+            image = pictures.batched(runtime)
+            lengths = [context, *range(_LENGTH_STEP, context if words.causal else 0, _LENGTH_STEP)]
+            # Loaded again, since most bundles never use this tower.
+            text = lambda: load_towers(architecture, pretrained)[1].batched(runtime, lengths)  # noqa: E731
         else:
             folder = runtime.converted(
                 f"encoder-{weights}", lambda folder: _convert(architecture, pretrained, folder)
@@ -77,7 +80,7 @@ class Clip:
             shapes = _Shapes.model_validate_json((folder / "shapes.json").read_bytes())
             windows = _lazy(lambda: Windows.load(folder / "tokenizer.json", shapes.context))
             image = CpuNetwork(folder / "image.onnx")
-            text = _lazy(lambda: CpuNetwork(folder / "text.onnx"))
+            text = partial(_lazy, lambda: CpuNetwork(folder / "text.onnx"))
         step = shapes.context if not shapes.causal else _LENGTH_STEP if runtime.batched else 1
 
         def padded(ids: Array) -> Array:
@@ -90,11 +93,13 @@ class Clip:
             picture=PictureEncoder(
                 fingerprint=fingerprint("picture", *form), side=shapes.side, network=image
             ),
-            text=TextEncoder(
-                fingerprint=fingerprint("text", *form),
-                tokenise=lambda words: [padded(window) for window in windows(words)],
-                network=text,
-                seconds_for_each_token=_SECONDS_FOR_EACH_TOKEN,
+            _text=once(
+                lambda: TextEncoder(
+                    fingerprint=fingerprint("text", *form),
+                    tokenise=lambda words: [padded(window) for window in windows(words)],
+                    network=text(),
+                    seconds_for_each_token=_SECONDS_FOR_EACH_TOKEN,
+                )
             ),
         )
 

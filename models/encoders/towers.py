@@ -16,6 +16,10 @@ from torch.nn import functional
 from transformers import PreTrainedConfig
 
 from memetag.models.errors import SetupError
+from memetag.models.runtime.device import Runtime
+from memetag.models.runtime.gpu.batched import BatchedNetwork, Shape, precision
+
+_GPU_BATCH = 64
 
 
 class ImageTower(nn.Module):
@@ -35,6 +39,9 @@ class ImageTower(nn.Module):
         x = (pixels.to(self.mean.dtype) - self.mean) / self.std
         return functional.normalize(self.visual(x.permute(0, 3, 1, 2)).float(), dim=-1)
 
+    def batched(self, runtime: Runtime) -> BatchedNetwork:
+        return _batched(self, runtime, [(self.side, self.side, 3)], torch.uint8)
+
 
 class TextTower(nn.Module):
     def __init__(self, clip: Any) -> None:
@@ -53,12 +60,25 @@ class TextTower(nn.Module):
         if self.causal:
             n = tokens.shape[1]
             x = clip.token_embedding(tokens) + clip.positional_embedding[:n]
-            x = clip.ln_final(clip.transformer(x, attn_mask=clip.attn_mask[:n, :n]))
+            mask = clip.attn_mask[:n, :n].contiguous()  # as a card's attention kernels need it
+            x = clip.ln_final(clip.transformer(x, attn_mask=mask))
             end = tokens.argmax(dim=1)[:, None, None].expand(-1, 1, x.shape[2])
             x = x.gather(1, end)[:, 0] @ clip.text_projection
         else:
             x = clip.encode_text(tokens)
         return functional.normalize(x.float(), dim=-1)
+
+    def batched(self, runtime: Runtime, lengths: list[int]) -> BatchedNetwork:
+        """Each text must come padded to one of these lengths."""
+        del self.clip.visual
+        return _batched(self, runtime, [(length,) for length in lengths], torch.int64)
+
+
+def _batched(
+    tower: nn.Module, runtime: Runtime, shapes: list[Shape], dtype: torch.dtype
+) -> BatchedNetwork:
+    tower.to(runtime.device, precision(runtime))
+    return BatchedNetwork(lambda x, _: tower(x), runtime, dict.fromkeys(shapes, _GPU_BATCH), dtype)
 
 
 def load_towers(architecture: str, pretrained: str) -> tuple[ImageTower, TextTower]:

@@ -1,26 +1,43 @@
 """The OCR networks on a card: in torch, and in few shapes, so that posts can share a batch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
+import torch
 
 from memetag.models.runtime.device import Runtime
-from memetag.models.runtime.gpu.batched import BatchedNetwork
+from memetag.models.runtime.gpu.batched import BatchedNetwork, Shape, precision
 from memetag.models.runtime.gpu.onnx_in_torch import TorchGraph
 from memetag.models.runtime.network import Array, Network
 
-_STEP = 128  # pixels
-_BATCH = {"detector": 32, "recogniser": 64, "classifier": 256}
+_STEP = 8  # pixels of a line for each of the recogniser's outputs
+# Heights and widths, and the most in a batch. Most pictures are searched at 512 pixels.
+_SHAPES = {
+    "detector": {
+        (384, 512): 16,
+        (512, 512): 16,
+        (768, 768): 8,
+        (768, 1152): 4,
+        (1152, 768): 4,
+        (1024, 1024): 4,
+    },
+    "recogniser": {
+        (height, width): most
+        for height in (32, 48)
+        for width, most in {256: 128, 512: 64, 896: 32, 1792: 16}.items()
+    },
+    "classifier": {(48, 192): 64},
+}
+_UNPADDED: dict[str, Callable[[Shape, Array], Array]] = {
+    "detector": lambda size, chances: chances[:, : size[0], : size[1]],
+    "recogniser": lambda size, steps: steps[: size[1] // _STEP],
+    "classifier": lambda _, chances: chances,
+}
 
 
 def batched_network(file: Path, runtime: Runtime) -> Network:
     """`file` is one of the exact ROLE.onnx."""
-    network = BatchedNetwork(TorchGraph(file, runtime.device), runtime.device, _BATCH[file.stem])
-
-    def detect(inputs: Sequence[Array]) -> list[Array]:
-        pads = ([(0, -side % _STEP) for side in x.shape[:2]] + [(0, 0)] for x in inputs)
-        chances = network([np.pad(x, pad) for x, pad in zip(inputs, pads, strict=True)])
-        return [y[:, : x.shape[0], : x.shape[1]] for x, y in zip(inputs, chances, strict=True)]
-
-    return detect if file.stem == "detector" else network
+    graph = TorchGraph(file, runtime.device, precision(runtime))
+    shapes: dict[Shape, int] = {(*size, 3): most for size, most in _SHAPES[file.stem].items()}
+    network, cut = BatchedNetwork(graph, runtime, shapes, torch.uint8), _UNPADDED[file.stem]
+    return lambda inputs: [cut(x.shape, y) for x, y in zip(inputs, network(inputs), strict=True)]

@@ -10,6 +10,13 @@ _In = TypeVar("_In")
 _Out = TypeVar("_Out")
 
 
+class _Call(Generic[_In, _Out]):
+    def __init__(self, inputs: Sequence[_In]) -> None:
+        self.inputs = inputs
+        self.found: dict[int, _Out] = {}
+        self.done: Future[None] = Future()
+
+
 class Batcher(Generic[_In, _Out]):
     """Runs waiting inputs of one `shape` together, whoever sent them. A lone one never waits."""
 
@@ -19,38 +26,38 @@ class Batcher(Generic[_In, _Out]):
         self._run = run
         self._shape = shape
         self._most = most
-        self._waiting: queue.SimpleQueue[tuple[Sequence[_In], Future[list[_Out]]]]
-        self._waiting = queue.SimpleQueue()
-        # Always the same one, since cuDNN and cuBLAS keep their plans and workspaces by thread.
+        self._waiting: queue.SimpleQueue[_Call[_In, _Out]] = queue.SimpleQueue()
         self._thread = ThreadPoolExecutor(1, "memetag-batches")
 
     def __call__(self, inputs: Sequence[_In]) -> list[_Out]:
         if not inputs:
             return []
-        outputs: Future[list[_Out]] = Future()
-        self._waiting.put((inputs, outputs))
+        call: _Call[_In, _Out] = _Call(inputs)
+        self._waiting.put(call)
         self._thread.submit(self._run_waiting)  # calls pile up while it is busy
-        return outputs.result()
+        call.done.result()
+        return [call.found[at] for at in range(len(inputs))]
 
     def _run_waiting(self) -> None:
-        calls = [self._waiting.get() for _ in range(self._waiting.qsize())]
-        try:
-            found = self._in_batches([x for inputs, _ in calls for x in inputs])
-        except Exception as error:  # noqa: BLE001 (raised again in each caller)
-            for _, outputs in calls:
-                outputs.set_exception(error)
-        else:
-            for inputs, outputs in calls:
-                outputs.set_result(found[: len(inputs)])
-                del found[: len(inputs)]
-
-    def _in_batches(self, inputs: list[_In]) -> list[_Out]:
         groups = defaultdict(list)
-        for at, x in enumerate(inputs):
-            groups[self._shape(x)].append(at)
-        found: dict[int, _Out] = {}
+        for _ in range(self._waiting.qsize()):
+            call = self._waiting.get()
+            for at, x in enumerate(call.inputs):
+                groups[self._shape(x)].append((call, at))
         for group in groups.values():
             for start in range(0, len(group), self._most):
-                batch = group[start : start + self._most]
-                found.update(zip(batch, self._run([inputs[at] for at in batch]), strict=True))
-        return [found[at] for at in range(len(inputs))]
+                self._run_batch(group[start : start + self._most])
+
+    def _run_batch(self, batch: list[tuple[_Call[_In, _Out], int]]) -> None:
+        try:
+            outputs = self._run([call.inputs[at] for call, at in batch])
+            answers = list(zip(batch, outputs, strict=True))
+        except Exception as error:  # noqa: BLE001 (raised again in each caller)
+            for call, _ in batch:
+                if not call.done.done():
+                    call.done.set_exception(error)
+            return
+        for (call, at), output in answers:
+            call.found[at] = output
+            if len(call.found) == len(call.inputs):
+                call.done.set_result(None)

@@ -27,6 +27,8 @@ class Runtime:
     threads: int
     cache_dir: Path
     batched: bool  # torch and batches across posts, rather than ONNX Runtime on each thread
+    half: bool = False  # whether those batches are in half precision
+    processes: int = 1  # that share the host and the card, each with `threads`
 
     @classmethod
     def choose(cls, settings: RuntimeSettings) -> Self:
@@ -39,6 +41,7 @@ class Runtime:
             threads=settings.threads or cores * (_THREADS_FOR_EACH_CORE_ON_A_GPU if gpu else 1),
             cache_dir=settings.cache_dir,
             batched=gpu,
+            half=gpu,
         )
 
     def converted(self, name: str, build: Callable[[Path], None]) -> Path:

@@ -1,92 +1,105 @@
 """A torch function as a network, with batches across posts. This is the GPU's path."""
 
-import logging
-import threading
-from collections import Counter
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from memetag.models.runtime.batcher import Batcher
+from memetag.models.runtime.device import Runtime
+from memetag.models.runtime.gpu.cuda import CAPTURE_LOCK, CudaGraphs
 from memetag.models.runtime.network import Array
 
-log = logging.getLogger(__name__)
+Shape = tuple[int, ...]
+# Takes a padded batch, and a row with each input's own shape. The padding holds what earlier
+# batches left there, so it must have no effect on the output.
+Forward = Callable[[Tensor, Tensor], Tensor]
 
-# While a graph is captured, no other thread may capture one or wait for the whole card.
-CAPTURE_LOCK = threading.Lock()
+_BATCH_SIZES = 4  # for each shape, each half of the one before
 
-_USES_BEFORE_CAPTURE = 2  # cuDNN and cuBLAS set themselves up for a shape as they first run it
-_MOST_GRAPHS = 256
-_LARGEST_CAPTURED = 10 * 2**20  # bytes of input; beside more work, the launches cost little
 
-_Forward = Callable[[Tensor], Tensor]
+def precision(runtime: Runtime) -> torch.dtype:
+    return torch.float16 if runtime.half else torch.float32
+
+
+class _Batch(NamedTuple):
+    inputs: Array
+    sizes: Array
+    run: Callable[[int], Tensor]  # gives the outputs of that many rows
 
 
 class BatchedNetwork(Batcher[Array, Array]):
-    def __init__(self, forward: _Forward, device: str, max_batch: int) -> None:
-        self._on_a_card = device == "cuda"
-        self._forward = _CudaGraphs(forward) if self._on_a_card else forward
-        super().__init__(self._split_to_fit, lambda x: x.shape, max_batch)
+    """Each input goes into the smallest of `shapes` that holds it, and its output stays padded.
 
-    def _split_to_fit(self, inputs: list[Array]) -> list[Array]:
-        try:
-            return self._as_one_batch(inputs)
-        except torch.OutOfMemoryError:
-            if len(inputs) == 1:
-                raise
-        # Outside the handler, whose traceback keeps the failed batch's memory alive.
-        half = len(inputs) // 2
-        return self._split_to_fit(inputs[:half]) + self._split_to_fit(inputs[half:])
-
-    @torch.inference_mode()
-    def _as_one_batch(self, inputs: list[Array]) -> list[Array]:
-        # Filled up to a power of two, so that few shapes occur.
-        filling = inputs[:1] * (2 ** (len(inputs) - 1).bit_length() - len(inputs))
-        batch = torch.from_numpy(np.stack(inputs + filling))
-        output = self._forward(batch.pin_memory() if self._on_a_card else batch)
-        return list(output[: len(inputs)].float().numpy())
-
-
-class _CudaGraphs:
-    """From the host to the card and back. A shape that recurs is replayed as one CUDA graph.
-
-    Each network has a stream of its own, so its copies overlap with the others' work.
+    `shapes` gives the most inputs in a batch, which is halved until it fits the card. Every batch
+    is prepared here. An input that no shape holds runs alone, as it is.
     """
 
-    def __init__(self, forward: _Forward) -> None:
+    def __init__(
+        self, forward: Forward, runtime: Runtime, shapes: Mapping[Shape, int], dtype: torch.dtype
+    ) -> None:
         self._forward = forward
-        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
-        self._stream.wait_stream(torch.cuda.current_stream())  # which brought the weights
-        # One pool serves all graphs, since they run in turn and each output is copied at once.
-        self._pool = torch.cuda.graph_pool_handle()
-        self._uses: Counter[torch.Size] = Counter()
-        self._graphs: dict[torch.Size, tuple[torch.cuda.CUDAGraph, Tensor, Tensor]] = {}
+        self._device = runtime.device
+        on_a_card = runtime.device == "cuda"
+        room = max(rows * math.prod(shape) for shape, rows in shapes.items())
+        room_for_sizes = max(rows * len(shape) for shape, rows in shapes.items())
+        self._buffers = [
+            torch.zeros(room, dtype=dtype, pin_memory=on_a_card),
+            torch.ones(room_for_sizes, dtype=torch.int32, pin_memory=on_a_card),
+        ]
+        prepare = self._without_a_graph
+        if on_a_card:
+            prepare = CudaGraphs(self._outputs, self._buffers, runtime.processes).prepare
+        self._batches = {shape: self._prepared(prepare, shape, n) for shape, n in shapes.items()}
+        self._fitting = lru_cache(4096)(self._smallest_shape)
+        super().__init__(self._in_batches, lambda x: self._fitting(x.shape), max(shapes.values()))
 
-    def __call__(self, batch: Tensor) -> Tensor:
-        with torch.cuda.stream(self._stream):
-            self._uses[batch.shape] += 1
-            if self._worth_a_graph(batch):
-                self._capture(batch.cuda())
-            if batch.shape not in self._graphs:
-                return self._forward(batch.cuda(non_blocking=True)).cpu()
-            graph, given, found = self._graphs[batch.shape]
-            given.copy_(batch, non_blocking=True)
-            graph.replay()
-            return found.cpu()
+    def _smallest_shape(self, own: Shape) -> Shape:
+        holding = (shape for shape in self._batches if np.less_equal(own, shape).all())
+        return min(holding, key=math.prod, default=own)
 
-    def _worth_a_graph(self, batch: Tensor) -> bool:
-        """True at most once for a shape."""
-        recurs = self._uses[batch.shape] == _USES_BEFORE_CAPTURE + 1
-        return recurs and batch.nbytes <= _LARGEST_CAPTURED and len(self._graphs) < _MOST_GRAPHS
+    def _prepared(
+        self, prepare: Callable[[list[Tensor]], Callable[[int], Tensor]], shape: Shape, rows: int
+    ) -> list[_Batch]:
+        """From the largest down, so that the smaller ones find their memory in its."""
+        batches: list[_Batch] = []
+        while rows and len(batches) < _BATCH_SIZES:
+            views = zip(self._buffers, [(rows, *shape), (rows, len(shape))], strict=True)
+            inputs, sizes = (buffer[: math.prod(view)].view(view) for buffer, view in views)
+            with suppress(torch.OutOfMemoryError):
+                batches.append(_Batch(inputs.numpy(), sizes.numpy(), prepare([inputs, sizes])))
+            rows //= 2
+        if not batches:
+            raise torch.OutOfMemoryError(f"The card has no room for one input of shape {shape}.")
+        return batches
 
-    def _capture(self, given: Tensor) -> None:
-        graph = torch.cuda.CUDAGraph()
-        try:
-            with CAPTURE_LOCK, torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
-                found = self._forward(given)
-        except RuntimeError as error:  # such as an encoder that reads a value back on the way
-            log.warning("Running batches of %s without a CUDA graph: %s", given.shape, error)
-        else:
-            self._graphs[given.shape] = graph, given, found
+    def _without_a_graph(self, staged: list[Tensor]) -> Callable[[int], Tensor]:
+        return lambda rows: self._outputs(*(x[:rows].to(self._device, copy=True) for x in staged))
+
+    @torch.inference_mode()
+    def _outputs(self, inputs: Tensor, sizes: Tensor) -> Tensor:
+        return self._forward(inputs, sizes).float().contiguous()
+
+    def _in_batches(self, inputs: list[Array]) -> list[Array]:
+        if not (batches := self._batches.get(self._fitting(inputs[0].shape))):
+            return [self._alone(x) for x in inputs]
+        outputs: list[Array] = []
+        most = len(batches[0].inputs)
+        for start in range(0, len(inputs), most):
+            part = inputs[start : start + most]
+            batch = next(b for b in reversed(batches) if len(b.inputs) >= len(part))
+            for row, x in enumerate(part):
+                batch.inputs[row, *map(slice, x.shape)] = x
+            batch.sizes[: len(part)] = [x.shape for x in part]
+            outputs.extend(batch.run(len(part)).numpy())
+        return outputs
+
+    def _alone(self, x: Array) -> Array:
+        run = self._without_a_graph([torch.from_numpy(x[None].copy()), torch.tensor([x.shape])])
+        with CAPTURE_LOCK:
+            return run(1)[0].cpu().numpy()

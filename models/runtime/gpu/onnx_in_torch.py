@@ -1,82 +1,125 @@
-"""Runs the OCR networks' ONNX graphs in torch, so that a GPU needs no second CUDA runtime.
+"""Runs the OCR networks' ONNX graphs in torch, on padded batches, as if there were no padding.
 
-It knows the operators of those three networks at opset 11, in the forms that they use.
+It knows the operators of those three networks at opset 11, in the forms that they use. They average
+over the whole picture and attend along the whole line, so unmasked padding changes what they read.
 """
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import onnx
 import torch
-from onnx.helper import get_attribute_value
-from onnx.numpy_helper import to_array
 from torch import Tensor
 from torch.nn import functional
 
-_TYPES = {
-    onnx.TensorProto.FLOAT: torch.float32,
-    onnx.TensorProto.INT32: torch.int32,
-    onnx.TensorProto.INT64: torch.int64,
-}
+from memetag.models.runtime.gpu.fusion import fused
+
+_CHANNELS_LAST = torch.channels_last  # as the pixels come, and as tensor cores want them
 
 
 class TorchGraph:
-    def __init__(self, file: Path, device: str) -> None:
-        graph = onnx.load(file).graph
-        self._input, self._output = graph.input[0].name, graph.output[0].name
-        constants = {tensor.name: tensor for tensor in graph.initializer}
-        constants |= {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant"}
-        nodes = [node for node in graph.node if node.op_type != "Constant"]
+    def __init__(self, file: Path, device: str, dtype: torch.dtype) -> None:
+        self._input, self._steps, constants = fused(file)
+        self._dtype = dtype
         # Shapes stay on the host: a CUDA graph cannot hold a copy to or from the card.
-        indices = {node.input[1] for node in nodes if node.op_type == "Gather"}
-        on_host = {name for node in nodes if node.op_type == "Resize" for name in node.input[1:]}
+        indices = {step.inputs[1] for step in self._steps if step.operator == "Gather"}
+        scales = {name for s in self._steps if s.operator == "Resize" for name in s.inputs[1:]}
         self._constants = {}
-        for name, tensor in constants.items():
-            value = torch.from_numpy(to_array(tensor).copy())
-            weight = name in indices or (value.is_floating_point() and name not in on_host)
-            self._constants[name] = value.to(device) if weight else value
-        last_use = {name: step for step, node in enumerate(nodes) for name in node.input}
-        self._steps = [
-            (
-                _OPERATORS[node.op_type],
-                list(node.input),
-                {a.name: get_attribute_value(a) for a in node.attribute},
-                node.output[0],
-                {name for name in node.input if last_use[name] == step},
-            )
-            for step, node in enumerate(nodes)
-        ]
+        for name, array in constants.items():
+            value = torch.from_numpy(array.copy())
+            if name in indices:
+                value = value.to(device)
+            elif value.is_floating_point() and name not in scales:
+                layout = _CHANNELS_LAST if value.ndim == 4 else torch.contiguous_format
+                value = value.to(device, dtype, memory_format=layout)
+            self._constants[name] = value
+        self._last_use = {name: step for step in self._steps for name in step.inputs}
 
-    def __call__(self, batch: Tensor) -> Tensor:
-        values = {**self._constants, self._input: batch}
-        for function, inputs, attributes, output, finished in self._steps:
-            values[output] = function(*(values[name] for name in inputs), **attributes)
-            for name in finished:
+    def __call__(self, pixels: Tensor, sizes: Tensor) -> Tensor:
+        """Each picture's own height and width must be multiples of the network's stride."""
+        padding = _Padding(pixels, sizes, self._dtype)
+        operators = _OPERATORS | {
+            "Cast": partial(_cast, self._dtype),
+            "Conv": partial(_conv, padding),
+            "GlobalAveragePool": partial(_mean, padding, axes=[2, 3]),
+            "MaxPool": partial(_max_pool, padding),
+            "ReduceMean": partial(_mean, padding),
+            "Softmax": partial(_softmax, padding),
+        }
+        values = {**self._constants, self._input: pixels}
+        for step in self._steps:
+            inputs = (values[name] for name in step.inputs)
+            values[step.output] = operators[step.operator](*inputs, **step.attributes)
+            for name in {name for name in step.inputs if self._last_use[name] is step}:
                 del values[name]
-        return values[self._output]
+        return values[step.output]
 
 
-def _auto_padded(x: Tensor, a: dict[str, Any], value: float) -> Tensor:
-    """For a stride of 1: the odd pixel of padding goes after."""
-    if a.get("auto_pad") != b"SAME_UPPER":
+class _Padding:
+    """Which part of a batch is its pictures, at each scale that a network has."""
+
+    def __init__(self, pixels: Tensor, sizes: Tensor, dtype: torch.dtype) -> None:
+        _, height, width, _ = pixels.shape
+        own_height, own_width = sizes[:, :2, None, None, None].unbind(1)
+        down, across = (torch.arange(side, device=sizes.device) for side in (height, width))
+        self._mask = ((down[:, None] < own_height) & (across < own_width)).to(dtype)
+        self.share_of_rows = (own_height / height).to(dtype)
+        self.share = (own_height * own_width / (height * width)).to(dtype)
+
+    def mask(self, height: int, width: int) -> Tensor:  # (batch, 1, height, width), of 1 and 0
+        down, across = self._mask.shape[2] // height, self._mask.shape[3] // width
+        return self._mask[:, :, : down * height : down, : across * width : across]
+
+    def window_input(self, x: Tensor, a: dict[str, Any]) -> Tensor:
+        """With zeros wherever a window can reach past a picture's right or lower edge."""
+        if any(k > 1 and s == 1 for k, s in zip(a["kernel_shape"], a["strides"], strict=True)):
+            x = x * self.mask(*x.shape[2:])
+        if a.get("auto_pad") == b"SAME_UPPER":  # the odd pixel of padding goes after
+            x = functional.pad(
+                x, [side for k in reversed(a["kernel_shape"]) for side in ((k - 1) // 2, k // 2)]
+            )
         return x
-    pads = [side for k in reversed(a["kernel_shape"]) for side in ((k - 1) // 2, k // 2)]
-    return functional.pad(x, pads, value=value)
 
 
-def _conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, **a: Any) -> Tensor:
-    x, padding = _auto_padded(x, a, 0), a.get("pads", [0, 0])[:2]
-    return functional.conv2d(x, weight, bias, a["strides"], padding, a["dilations"], a["group"])
+def _cast(dtype: torch.dtype, x: Tensor, to: int) -> Tensor:
+    if to != onnx.TensorProto.FLOAT:
+        return x.long()
+    if x.dtype == torch.uint8:
+        return x.to(dtype, memory_format=_CHANNELS_LAST)
+    return x.float()  # a symbol's id, and half precision counts only up to 2,048
 
 
-def _max_pool(x: Tensor, **a: Any) -> Tensor:
-    return functional.max_pool2d(_auto_padded(x, a, -torch.inf), a["kernel_shape"], a["strides"])
+def _conv(
+    padding: _Padding, x: Tensor, weight: Tensor, bias: Tensor | None = None, **a: Any
+) -> Any:
+    if a["kernel_shape"] == a["strides"] == [1, 1] and a["group"] == 1:
+        # A product adds its bias in the same kernel, and a convolution takes a second one.
+        return functional.linear(x.permute(0, 2, 3, 1), weight.flatten(1), bias).permute(0, 3, 1, 2)
+    x, pads = padding.window_input(x, a), a.get("pads", [0, 0])[:2]
+    return functional.conv2d(x, weight, bias, a["strides"], pads, a["dilations"], a["group"])
 
 
-def _batch_norm(x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, var: Tensor, **a: Any) -> Any:
-    return functional.batch_norm(x, mean, var, scale, bias, eps=a["epsilon"])
+def _max_pool(padding: _Padding, x: Tensor, **a: Any) -> Tensor:
+    """Those that pad follow a ReLU, so zeros are as good as minus infinity."""
+    return functional.max_pool2d(padding.window_input(x, a), a["kernel_shape"], a["strides"])
+
+
+def _mean(padding: _Padding, x: Tensor, axes: list[int], **_: Any) -> Tensor:
+    share = padding.share if 3 in axes else padding.share_of_rows
+    return (x * padding.mask(*x.shape[2:])).mean(axes, keepdim=True) / share
+
+
+def _softmax(padding: _Padding, x: Tensor, axis: int) -> Tensor:
+    if x.ndim == 4:  # attention: (batch, heads, steps, steps)
+        x = x + padding.mask(1, x.shape[3]).log()
+    return x.softmax(axis)
+
+
+def _hard_sigmoid(x: Tensor, alpha: float, **_: Any) -> Tensor:
+    return functional.hardsigmoid(x if abs(6 * alpha - 1) < 1e-5 else 6 * alpha * x)
 
 
 def _reshape(x: Tensor, shape: Tensor) -> Tensor:
@@ -94,34 +137,27 @@ _OPERATORS: dict[str, Callable[..., Tensor]] = {
     "Add": operator.add,
     "ArgMax": lambda x, axis: x.argmax(axis, keepdim=True),
     "AveragePool": lambda x, **a: functional.avg_pool2d(x, a["kernel_shape"], a["strides"]),
-    "BatchNormalization": _batch_norm,
-    "Cast": lambda x, to: x.to(_TYPES[to]),
-    "Clip": torch.clamp,
     "Concat": lambda *xs, axis: torch.cat(xs, axis),
-    "Conv": _conv,
-    "ConvTranspose": lambda x, w, **a: functional.conv_transpose2d(x, w, stride=a["strides"]),
+    "ConvTranspose": lambda x, w, b, **a: functional.conv_transpose2d(x, w, b, a["strides"]),
     "Div": operator.truediv,
-    "Erf": torch.erf,
     "Gather": lambda x, indices, axis: x.index_select(axis, indices),
-    "GlobalAveragePool": lambda x: x.mean((2, 3), keepdim=True),
-    "HardSigmoid": lambda x, alpha, beta: (alpha * x + beta).clamp(0, 1),
-    "Identity": lambda x: x,
+    "Gelu": functional.gelu,
+    "HardSigmoid": _hard_sigmoid,
+    "HardSwish": functional.hardswish,
+    "LayerNorm": lambda x, w, b, epsilon: functional.layer_norm(x, w.shape, w, b, epsilon),
+    "Linear": lambda x, w, b: functional.linear(x, w.T, b),
     "MatMul": operator.matmul,
-    "MaxPool": _max_pool,
     "Mul": operator.mul,
-    "Pow": operator.pow,
     "ReduceMax": lambda x, axes: x.amax(axes, keepdim=True),
-    "ReduceMean": lambda x, axes, keepdims=1: x.mean(axes, keepdim=bool(keepdims)),
     "Relu": torch.relu,
     "Reshape": _reshape,
     "Resize": lambda x, _, scales, **a: functional.interpolate(x, scale_factor=scales[2:].tolist()),
     "Shape": lambda x: torch.tensor(x.shape),
     "Sigmoid": torch.sigmoid,
     "Slice": _slice,
-    "Softmax": lambda x, axis: x.softmax(axis),
-    "Sqrt": torch.sqrt,
     "Squeeze": lambda x, axes: x.squeeze(tuple(axes)),
     "Sub": operator.sub,
+    "Swish": functional.silu,
     "Transpose": lambda x, perm: x.permute(perm),
     "Unsqueeze": lambda x, axes: x.unsqueeze(*axes),
 }
