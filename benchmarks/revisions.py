@@ -12,12 +12,15 @@ import json
 import random
 import sys
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import partial
 from itertools import accumulate
 from multiprocessing import get_context
 
+import psutil
 import wordfreq
 from confluent_kafka import Producer
 from kafka_rig import Rig, plain_picture, until
@@ -85,6 +88,19 @@ def fill(settings: KafkaSettings, judge: Judge, posts: int, numbers: range) -> N
     producer.flush()
 
 
+@contextmanager
+def timed(report: dict[str, float], name: str, worker: psutil.Process) -> Iterator[None]:
+    started, used = time.monotonic(), sum(worker.cpu_times()[:2])
+    yield
+    report[f"{name}_s"] = round(time.monotonic() - started, 1)
+    report[f"{name}_cpu_s"] = round(sum(worker.cpu_times()[:2]) - used, 1)
+
+
+def have_verdicts(rig: Rig, ids: list[str], count: int) -> bool:
+    verdicts = rig.verdicts()
+    return all(len(verdicts.get(id, ())) == count for id in ids)
+
+
 def main(posts: int) -> None:
     report, judge = {"posts": posts}, Judge.of(Bundle.open(), ModelSettings())
     with (
@@ -101,17 +117,16 @@ def main(posts: int) -> None:
             list(processes.map(partial(fill, KafkaSettings(**rig.settings), judge, posts), shares))
 
         worker = rig.worker().ready()
-        with peak_bytes(worker.family()[:1], threads) as peak:  # the models have their own process
-            started = time.monotonic()
-            while worker.metric("memetag_window_images") < posts:
-                time.sleep(0.5)
-            report["rebuild_s"] = round(time.monotonic() - started, 1)
+        process = worker.family()[0]  # the models have their own
+        with peak_bytes([process], threads) as peak:
+            with timed(report, "rebuild", process):
+                while worker.metric("memetag_window_images") < posts:
+                    time.sleep(0.5)
             copies = [str(n) for n in range(0, posts, posts // COPIES)]
             for count, decision in enumerate(("block", "withdraw"), 1):
-                started = time.monotonic()
-                rig.feedback(**MEME, decision=decision)
-                until(lambda n=count: all(len(rig.verdicts().get(id, ())) == n for id in copies))
-                report[f"{decision}_s"] = round(time.monotonic() - started, 1)
+                with timed(report, decision, process):
+                    rig.feedback(**MEME, decision=decision)
+                    until(partial(have_verdicts, rig, copies, count))
         report["worker_peak_mb"] = peak[0] // 10**6
         outcomes = {tuple(v["decision"] for v in rig.verdicts()[id]) for id in copies}
         assert outcomes == {("block", "allow")}, outcomes

@@ -356,6 +356,33 @@ tests:
               runbook: docs/monitoring.md#memetagrevisionsheld
       - {alertname: MemetagRevisionsHeld, eval_time: 36m}
 
+  - name: the disk under the index fills, revisions wait, and space is freed
+    interval: 1m
+    input_series:
+      - series: memetag_window_disk_failed{job="memetag", instance="a"}
+        values: 0x4 1x14 0x5
+      - series: memetag_revisions_delay_seconds{job="memetag", instance="a"}
+        values: 0x4 30+60x14 0x5
+    alert_rule_test:
+      - {alertname: MemetagTemporaryDiskFull, eval_time: 5m}
+      - alertname: MemetagTemporaryDiskFull
+        eval_time: 7m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: memetag, instance: a}
+            exp_annotations:
+              summary: a cannot write to its temporary disk, so revisions wait.
+              runbook: docs/monitoring.md#memetagtemporarydiskfull
+      - {alertname: MemetagRevisionsBehind, eval_time: 14m}
+      - alertname: MemetagRevisionsBehind
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: memetag, instance: a}
+            exp_annotations:
+              summary: "Decisions are not reaching earlier posts: a is behind."
+              runbook: docs/monitoring.md#memetagrevisionsbehind
+      - {alertname: MemetagTemporaryDiskFull, eval_time: 21m}
+      - {alertname: MemetagRevisionsBehind, eval_time: 21m}
+
   - name: the models crash again and again
     interval: 1m
     input_series:

@@ -127,6 +127,21 @@ groups:
           summary: "A decision would change {{ $value }} earlier posts, and waits for an operator."
           runbook: docs/monitoring.md#memetagrevisionsheld
 
+      - alert: MemetagRevisionsBehind
+        expr: memetag_revisions_delay_seconds{job="memetag"} > 600
+        labels: {severity: warning}
+        annotations:
+          summary: "Decisions are not reaching earlier posts: {{ $labels.instance }} is behind."
+          runbook: docs/monitoring.md#memetagrevisionsbehind
+
+      - alert: MemetagTemporaryDiskFull
+        expr: memetag_window_disk_failed{job="memetag"} == 1
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot write to its temporary disk, so revisions wait."
+          runbook: docs/monitoring.md#memetagtemporarydiskfull
+
   - name: memetag-models
     rules:
       - alert: MemetagModelsRestarting

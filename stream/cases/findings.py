@@ -20,7 +20,7 @@ from memetag.stream.cases.changes import LoggedReplica
 _TICK = timedelta(milliseconds=1)  # the least by which two `judged_at` differ
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, eq=False)
 class Finding:
     """A part or a caption. It has its own judge, since thresholds belong to their bundle."""
 
@@ -73,6 +73,7 @@ class Standing:
     outcome: str  # the `verdict_id` that a first verdict with these decisions has
     judged_at: datetime
     flagged: bool
+    sent: bool = True  # False in the line that goes before a revision: they may hold it, or not
 
 
 @dataclass(slots=True)
@@ -80,7 +81,7 @@ class Kept:
     """A line of the window topic. Add optional fields only: two releases may read it at once."""
 
     envelope: Envelope
-    trace: Sequence[tuple[str, str]]
+    trace: list[tuple[str, str]]
     parts: Sequence[Finding]
     caption: Finding | None
     unexamined: tuple[str, ...]
@@ -130,18 +131,37 @@ class Kept:
         )
 
 
-def revision(verdict: Verdict, standing: Standing, *, is_latest: bool) -> Verdict:
-    """Its id is new even if the decision is an earlier one again, so no consumer drops it.
+def standings_in(lines: Sequence[Kept]) -> list[Standing]:
+    """The post's last verdict, and the last for a consumer that drops the ids it has seen.
 
-    Unless its post `is_latest` under its id, as an edit would be, it must not outrank that one.
+    They differ if a record was delivered again after its verdict had been revised.
     """
-    earliest = standing.judged_at + _TICK  # whatever this worker's clock says
-    identity = f"{verdict.verdict_id}\n{standing.verdict_id}\n{standing.judged_at.timestamp():.3f}"
+    in_order = sorted((kept.standing for kept in lines), key=lambda each: each.judged_at)
+    first_seen: dict[str, Standing] = {}
+    for standing in in_order:
+        first_seen.setdefault(standing.verdict_id, standing)
+    return [in_order[-1], [*first_seen.values()][-1]]
+
+
+def revision(verdict: Verdict, standings: Sequence[Standing], edited_at: float) -> Verdict | None:
+    """None if consumers have that verdict, or if it would outrank an edit of its post.
+
+    It is dated just after the post's last verdict, and never by the clock: another worker may be
+    judging an edit with the same id just now. `edited_at` is the time of one that is known.
+    Its id is new even if the decision is an earlier one again, so no consumer drops it.
+    """
+    if not (standing := next((s for s in standings if s.outcome != verdict.verdict_id), None)):
+        return None
+    judged_at = standings[0].judged_at + _TICK
+    on_the_wire = judged_at.replace(microsecond=judged_at.microsecond // 1000 * 1000)
+    if (on_the_wire + _TICK).timestamp() > edited_at:
+        return None
+    identity = f"{verdict.verdict_id}\n{standing.verdict_id}\n{judged_at.timestamp():.3f}"
     return verdict.model_copy(
         update={
             "verdict_id": sha256(identity.encode()).hexdigest()[:32],
             "revises": standing.verdict_id,
-            "judged_at": max(verdict.judged_at, earliest) if is_latest else earliest,
+            "judged_at": judged_at,
         }
     )
 

@@ -16,7 +16,8 @@ from numpy.typing import NDArray
 
 from memetag.models.bank.entry import MAX_DISTANCE, Entry, image_of
 from memetag.models.bank.signature import Signature, min_hashes, mirrored
-from memetag.stream.cases.findings import Kept
+from memetag.stream.cases.findings import Finding, Kept
+from memetag.stream.cases.remembered import remembered
 
 _BLOCK_ROWS = 16_384
 _WORD_HASHES = 32
@@ -37,22 +38,26 @@ ROW = np.dtype(
         ("words", "u1", _WORD_HASHES),
     ]
 )
+_NAMESAKE = np.dtype([(name, ROW[name]) for name in ("post", "id", "found_at")])
 _PLACE = np.dtype([(name, ROW[name]) for name in ("offset", "line", "post", "id")])
-_PACKED = struct.Struct(f"<8xH?dq8s8s8s8s32s{_WORD_HASHES}s")
+_OF_POST, _OF_PART = struct.Struct("<8xH?dq8s8s"), struct.Struct(f"8s8s32s{_WORD_HASHES}s")
 
 Rows = NDArray[np.void]
 
 
 def rows_of(kept: Kept, line: int, position: int, *, again: bool) -> bytes:
-    envelope, rows = kept.envelope, []
+    envelope, found_at = kept.envelope, kept.found_at.timestamp()
     post = _hash(f"{envelope.source}\n{envelope.id}")
-    shared = (line, again, kept.found_at.timestamp(), position, _hash(envelope.id), post)
-    for each in kept.findings:
-        names = _name(each.sha256), _name(each.match.entry if each.match else None)
-        pdq, words = each.found.pdq, _words(each.found.text)
-        for code in [bytes.fromhex(p.hash) for p in (pdq, *pdq.stored)] if pdq else [b""]:
-            rows.append(_PACKED.pack(*shared, *names, code, words))
-    return b"".join(rows)
+    start = _OF_POST.pack(line, again, found_at, position, _hash(envelope.id), post)
+    return b"".join([start + end for each in kept.findings for end in _row_ends(each)])
+
+
+@remembered
+def _row_ends(finding: Finding) -> list[bytes]:
+    names = _name(finding.sha256), _name(finding.match.entry if finding.match else None)
+    pdq, words = finding.found.pdq, _words(finding.found.text)
+    codes = [bytes.fromhex(p.hash) for p in (pdq, *pdq.stored)] if pdq else [b""]
+    return [_OF_PART.pack(*names, code, words) for code in codes]
 
 
 class Probe(NamedTuple):
@@ -105,16 +110,17 @@ class Index:
     def close(self) -> None:
         self._file.close()
 
-    def add(self, offset: int, packed: bytes) -> int:
-        """Gives the rows' furthest position in the bank."""
-        rows = np.frombuffer(packed, ROW).copy()
-        rows["offset"] = offset
-        self._open += rows.tobytes()
+    def add(self, offset: int, packed: bytes) -> None:
+        if len(packed) % ROW.itemsize:
+            raise ValueError("These are not whole rows.")
+        start = len(self._open)
+        self._open += packed
+        for row in range(start, len(self._open), ROW.itemsize):
+            struct.pack_into("<q", self._open, row, offset)
         if len(self._open) >= _BLOCK_ROWS * ROW.itemsize:
             full, self._open = self._open, bytearray()
             newest = float(np.frombuffer(full, ROW)["found_at"].max())
             self._file.execute("INSERT INTO blocks VALUES (?, ?, ?)", (offset, newest, full))
-        return int(rows["position"].max())
 
     def expire(self, before: float) -> None:
         self._file.execute("DELETE FROM blocks WHERE newest < ?", (before,))
@@ -131,23 +137,27 @@ def places_of(rows: Rows, posts: NDArray[np.uint64]) -> Rows:
     return rows[["offset", "line", "post", "id"]][_among(rows["post"], posts)].astype(_PLACE)
 
 
+def namesakes_of(rows: Rows, ids: NDArray[np.uint64]) -> Rows:
+    """When the posts with these ids were judged. `ids` is sorted."""
+    return rows[["post", "id", "found_at"]][_among(rows["id"], ids)].astype(_NAMESAKE)
+
+
 class Latest:
-    """For each of some ids, the post that was last judged under it."""
+    """For each id, the last post under it. A post that is judged again keeps its first time."""
 
-    def __init__(self, ids: NDArray[np.uint64]) -> None:
-        self._ids = np.unique(ids)
-        self._times = np.zeros(self._ids.size)
-        self._posts = np.zeros_like(self._ids)
+    def __init__(self, namesakes: Rows) -> None:
+        in_order = namesakes[namesakes["found_at"].argsort(kind="stable")]
+        _, firsts = np.unique(in_order["post"], return_index=True)
+        newest_first = in_order[np.sort(firsts)[::-1]]
+        self._ids, newest = np.unique(newest_first["id"], return_index=True)
+        self._latest = newest_first[newest]
 
-    def read(self, rows: Rows) -> None:
-        rows = rows[_among(rows["id"], self._ids)]
-        places = self._ids.searchsorted(rows["id"])
-        np.maximum.at(self._times, places, rows["found_at"])
-        last = rows["found_at"] == self._times[places]
-        self._posts[places[last]] = rows["post"][last]
-
-    def among(self, places: Rows) -> set[int]:
-        return set(self._posts[self._ids.searchsorted(places["id"])].tolist())
+    def edits(self, places: Rows) -> dict[int, float]:
+        """For each of these posts that is not the last under its id, when that one was judged."""
+        latest = self._latest[self._ids.searchsorted(places["id"])]
+        edited = latest["post"] != places["post"]
+        posts, times = places["post"][edited], latest["found_at"][edited]
+        return dict(zip(posts.tolist(), times.tolist(), strict=True))
 
 
 def by_post(places: Rows, most: int) -> list[Rows]:

@@ -7,11 +7,12 @@ So it makes no difference whether a post or a decision that it missed arrives he
 
 import asyncio
 import logging
+import math
 import sqlite3
 import time
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import takewhile
@@ -28,21 +29,33 @@ from memetag.stream import metrics
 from memetag.stream.bank.replica import subject
 from memetag.stream.cases.cases import Cases
 from memetag.stream.cases.changes import LoggedReplica
-from memetag.stream.cases.findings import Kept, Standing, revision
-from memetag.stream.cases.index import Columns, Latest, Probe, Rows, by_post, places_of
+from memetag.stream.cases.findings import Kept, Standing, revision, standings_in
+from memetag.stream.cases.index import (
+    Columns,
+    Latest,
+    Probe,
+    Rows,
+    by_post,
+    namesakes_of,
+    places_of,
+)
 from memetag.stream.cases.window import Checkpoint, Hold, Line, Window, messages
 from memetag.stream.kafka.group import GroupConsumer
 from memetag.stream.kafka.outbox import Outbox
 from memetag.stream.settings import WorkerSettings
 
 _PAUSE_SECONDS = 0.5  # between rounds
-_DISK_SECONDS = 30  # between tries, since each reads the window again
+_DISK_SECONDS = 30  # at most between tries, since each reads the window again
 _TURN_SECONDS = 0.01  # for which posts may have to wait
 _POSTS_IN_HAND = 256
 _NEVER = 2**62  # a position
 _HELD = (
     "The decision on %s would revise %d posts, which is over --max-revisions. If it is right, "
     "run `memetag revisions release %s`"
+)
+_LOST = (
+    "%s ends at offset %d, but a worker had read it to %d, so Kafka has lost decisions. Revisions "
+    "go on. Send the latest decisions again"
 )
 
 log = logging.getLogger(__name__)
@@ -70,6 +83,8 @@ class Reviser:
         self._settings, self._replica, self._cases = settings, replica, cases
         self._outbox, self._judge = outbox, judge
         self._turn_began = 0.0
+        self._up_to_date_at = math.inf  # on a worker that does not lead
+        metrics.REVISIONS_DELAY.set_function(self._delay)
 
     async def run(self, member: GroupConsumer) -> NoReturn:
         """`member` has subscribed to the window topic, only to learn whose turn it is."""
@@ -85,41 +100,58 @@ class Reviser:
                     leading = None
 
     async def _lead(self) -> NoReturn:
-        while True:
-            log.info("This worker revises earlier posts. Reading %s", self._settings.window)
-            try:
-                async with Window(self._settings, self._replica.topic_id).opened() as window:
-                    while True:
-                        await self._round(window)
-                        metrics.WINDOW_IMAGES.set(len(window.index))
-                        metrics.REVISIONS_HELD.set(sum(h.posts for h in window.held.values()))
-                        await asyncio.sleep(_PAUSE_SECONDS)
-            except* errors.KafkaError as failed:
-                if failed.subgroup(errors.TopicAuthorizationFailedError):
-                    raise
-                log.warning("Revisions wait for Kafka: %r", failed.exceptions[0])
-            except* sqlite3.OperationalError as failed:
-                log.error("Revisions wait for the temporary directory: %s", failed.exceptions[0])
-                await asyncio.sleep(_DISK_SECONDS)
-            finally:
-                metrics.WINDOW_IMAGES.set(0)
-                metrics.REVISIONS_HELD.set(0)
-            await asyncio.sleep(1)
+        self._up_to_date_at = time.monotonic()
+        try:
+            while True:
+                await self._until_a_fault()
+                await asyncio.sleep(1)
+        finally:
+            self._up_to_date_at = math.inf
+            for gauge in (
+                metrics.WINDOW_IMAGES,
+                metrics.WINDOW_DISK_FAILED,
+                metrics.REVISIONS_HELD,
+            ):
+                gauge.set(0)
+
+    async def _until_a_fault(self) -> None:
+        log.info("This worker revises earlier posts. Reading %s", self._settings.window)
+        try:
+            async with Window(self._settings, self._replica.topic_id).opened() as window:
+                while True:
+                    await self._round(window)
+                    self._up_to_date_at = time.monotonic()
+                    metrics.WINDOW_IMAGES.set(len(window.index))
+                    metrics.WINDOW_DISK_FAILED.set(0)
+                    metrics.REVISIONS_HELD.set(sum(h.posts for h in window.held.values()))
+                    await asyncio.sleep(_PAUSE_SECONDS)
+        except* errors.KafkaError as failed:
+            if failed.subgroup(errors.TopicAuthorizationFailedError):
+                raise
+            log.warning("Revisions wait for Kafka: %r", failed.exceptions[0])
+        except* sqlite3.OperationalError as failed:
+            log.error("Revisions wait for the temporary directory: %s", failed.exceptions[0])
+            metrics.WINDOW_DISK_FAILED.set(1)
+            await asyncio.sleep(min(self._delay(), _DISK_SECONDS))
+
+    def _delay(self) -> float:
+        return max(0.0, time.monotonic() - self._up_to_date_at)
 
     async def _round(self, window: Window) -> None:
         await window.catch_up()
-        while self._replica.position < window.position:  # noqa: ASYNC110
-            await asyncio.sleep(0.05)  # or we would undo what a later decision did
-        done, position, released = window.checkpoint, self._replica.position, window.released
-        if (done.offset, done.position) == (window.end, position):
+        done, released = window.checkpoint, window.released
+        if (done.offset, done.position) == (window.end, self._replica.position):
             return
-        changes = list(self._replica.changes.items())
+        await self._replica.reach(needed := window.position)  # or we would undo a later decision
+        if (position := self._replica.position) < needed:
+            log.error(_LOST, self._settings.bank_topic, position, needed, extra={"seldom": True})
+        changes, listed_from = self._replica.changes()
         # A hold is lifted by an operator, and counted again after any decision on its image.
         decided = {subject(key) for key, at in changes if at > done.position}
         reopened = released | {key for key in window.held if subject(key) in decided}
         held = {key: hold for key, hold in window.held.items() if key not in reopened}
 
-        posts = await self._candidates(window, changes, reopened)
+        posts = await self._candidates(window, position, changes, listed_from, reopened)
         if posts.size:
             by_cause, counts = await self._count(window, posts)
             for key, count in counts.items():
@@ -136,16 +168,22 @@ class Reviser:
             await self._outbox.window([window.checkpoint.message(self._replica.topic_id)])
 
     async def _candidates(
-        self, window: Window, changes: Sequence[tuple[str, int]], reopened: set[str]
+        self,
+        window: Window,
+        position: int,
+        changes: Sequence[tuple[str, int]],
+        listed_from: int,
+        reopened: set[str],
     ) -> NDArray[np.uint64]:
         """The posts that are near a change which they have missed. `changes` are in order."""
-        done, listed_from = window.checkpoint, self._replica.changes_from
+        done = window.checkpoint
         probe = cache(lambda key: Probe.of(subject(key), self._replica.bank.get(key)))
-        everything = reopened or (changes and changes[-1][1] > done.position)
+        everything = reopened or done.position != position
         found = [np.empty(0, np.uint64)]
         async for rows in self._blocks(window, 0 if everything else done.offset):
             new = rows["offset"] >= done.offset
-            seen = np.where(new, rows["position"], np.maximum(rows["position"], done.position))
+            seen = np.where(new, rows["position"], done.position)
+            seen[seen > position] = 0  # Kafka has lost that part of the bank, so trust none of it
             chosen = (new & rows["again"]) | (seen < listed_from)
             least = int(seen[~chosen].min(initial=_NEVER))
             missed = [*takewhile(lambda change: change[1] > least, reversed(changes))]  # noqa: B023
@@ -175,35 +213,39 @@ class Reviser:
         """A few posts at a time, so that memory does not follow their number."""
         posts = np.unique(posts)
         places = np.concatenate([places_of(rows, posts) async for rows in self._blocks(window)])
-        latest = Latest(places["id"])
-        async for rows in self._blocks(window):
-            latest.read(rows)
+        ids = np.unique(places["id"])
+        latest = Latest(np.concatenate([namesakes_of(r, ids) async for r in self._blocks(window)]))
         for some in by_post(places, _POSTS_IN_HAND):
-            updates, newest = [], latest.among(some)
+            updates, edits = [], latest.edits(some)
             for post, lines in (await window.load(some)).items():
-                if update := self._update(post, lines, is_latest=post in newest):
+                if update := self._update(post, lines, edits.get(post, math.inf)):
                     updates.append(update)
                 await self._take_turns()
             yield updates
 
-    def _update(self, post: int, lines: Sequence[Kept], *, is_latest: bool) -> _Update | None:
+    def _update(self, post: int, lines: Sequence[Kept], edited_at: float) -> _Update | None:
         # These differ if a link came, or a replay, while the verdict before it was being revised.
         fullest = max(reversed(lines), key=lambda kept: kept.found_at)
         last = max(reversed(lines), key=lambda kept: kept.standing.judged_at)
         kept = replace(fullest.rematched(self._replica), standing=last.standing)
         pairs = zip(last.findings, kept.findings, strict=False)
         causes = frozenset(filter(None, (self._cause(a.match, b.match) for a, b in pairs)))
-        if not causes and last.found_at == fullest.found_at:
+        standings = standings_in(lines)
+        settled = last.standing.sent and len({each.outcome for each in standings}) == 1
+        if settled and not causes and last.found_at == fullest.found_at:
             return None
-        first, verdict = kept.verdict(self._judge()), None
-        if first.verdict_id != last.standing.outcome:
-            verdict = revision(first, last.standing, is_latest=is_latest)
+        first = kept.verdict(self._judge())
+        if not last.standing.sent and last.standing.outcome == first.verdict_id:
+            # It goes again, with the same id.
+            before = [k for k in lines if k.standing.verdict_id != last.standing.verdict_id]
+            standings = standings_in(before or lines)
+        if verdict := revision(first, standings, edited_at):
             flagged = verdict.decision in FLAGGED
             kept.standing = Standing(
                 verdict.verdict_id, first.verdict_id, verdict.judged_at, flagged
             )
         line = Line(kept, self._replica.position)
-        return _Update(post, line, verdict, last.standing.flagged, causes)
+        return _Update(post, line, verdict, any(s.flagged for s in standings), causes)
 
     def _cause(self, old: Match | None, new: Match | None) -> str | None:
         """The entry whose decision turned one match into the other."""
@@ -215,8 +257,9 @@ class Reviser:
         return old.entry if now and now.decided_at > new.decided_at else new.entry
 
     async def _publish(self, updates: Sequence[_Update]) -> None:
-        """The verdicts go first. After a crash they then go again, with the same ids."""
+        """A line goes before each verdict and after it, so a crash leaves none unaccounted for."""
         revised = [(each.verdict, each) for each in updates if each.verdict]
+        await self._write(_unsent(each) for _, each in revised)
         verdicts = await self._cases.assign([(v, each.line.kept) for v, each in revised])
         await self._outbox.revise(
             [
@@ -224,7 +267,9 @@ class Reviser:
                 for verdict, (_, each) in zip(verdicts, revised, strict=True)
             ]
         )
-        lines = (each.line for each in updates)
+        await self._write(each.line for each in updates)
+
+    async def _write(self, lines: Iterable[Line]) -> None:
         await self._outbox.window(list(messages(lines, self._replica.topic_id)))
 
     async def _blocks(self, window: Window, from_offset: int = 0) -> AsyncIterator[Rows]:
@@ -236,6 +281,13 @@ class Reviser:
         if time.monotonic() > self._turn_began + _TURN_SECONDS:
             await asyncio.sleep(0)
             self._turn_began = time.monotonic()
+
+
+def _unsent(update: _Update) -> Line:
+    kept = update.line.kept
+    flagged = kept.standing.flagged or update.was_flagged
+    standing = replace(kept.standing, flagged=flagged, sent=False)
+    return update.line._replace(kept=replace(kept, standing=standing))
 
 
 def _is_due(causes: frozenset[str], held: Mapping[str, Hold]) -> bool:

@@ -22,8 +22,9 @@ import numpy as np
 from aiokafka import ConsumerRecord, TopicPartition, errors
 from pydantic import BaseModel, TypeAdapter
 
-from memetag.stream.cases.findings import Kept
+from memetag.stream.cases.findings import Finding, Kept
 from memetag.stream.cases.index import Index, Rows, rows_of
+from memetag.stream.cases.remembered import remembered
 from memetag.stream.kafka.clients import new_consumer, new_producer
 from memetag.stream.kafka.group import topic_ids
 from memetag.stream.kafka.hooks import KafkaConsumer
@@ -35,8 +36,10 @@ from memetag.stream.wire.records import Headers
 _POSTS, _CHECKPOINT, _RELEASE = "memetag.posts", "memetag.checkpoint", "memetag.release"
 _RECORD_BYTES = 2**15  # posts share a record, and reading one of them fetches it all
 _READ_THROUGH = 16  # records, which takes less time than a seek
+_LOOK_BACK = 1024  # records, in the first search for a checkpoint
 _SEEKERS = 4  # so that the way to the broker and back is not all of the time
 _KEPT = TypeAdapter(Kept)
+_part_json = remembered(TypeAdapter(Finding).dump_json)
 
 log = logging.getLogger(__name__)
 Message = tuple[bytes, bytes, Headers]
@@ -68,7 +71,8 @@ def messages(lines: Iterable[Line], bank_id: str) -> Iterator[Message]:
     values: list[bytes] = []
     rows, size = b"", 0
     for kept, position, again in lines:
-        value = _KEPT.dump_json(kept)
+        rest = _KEPT.dump_json(kept, exclude={"parts"}).removeprefix(b"{")
+        value = b'{"parts":[%b],%b' % (b",".join(map(_part_json, kept.parts)), rest)
         size += len(value)
         if values and size > _RECORD_BYTES:
             yield bank_id.encode(), b"\n".join(values), [(_POSTS, rows)]
@@ -84,9 +88,9 @@ class Window:
 
     def __init__(self, settings: KafkaSettings, bank_id: str) -> None:
         self.index = Index()
+        self._indexes = True
         self.end = 0
         self.checkpoint = Checkpoint()
-        self.position = 0  # the furthest in the bank that any of its writers had read
         self._releases: dict[str, int] = {}
         self._settings, self._key = settings, bank_id.encode()
         self._partition = TopicPartition(settings.window, 0)
@@ -121,6 +125,22 @@ class Window:
     @property
     def released(self) -> set[str]:
         return {key for key in self.held if self._releases.get(key, -1) >= self.checkpoint.offset}
+
+    @property
+    def position(self) -> int:
+        """The furthest in the bank that the checkpoint, or a writer since then, had read."""
+        done = self.checkpoint
+        new = (rows[rows["offset"] >= done.offset] for rows in self.index.blocks(done.offset))
+        return max(int(rows["position"].max(initial=done.position)) for rows in new)
+
+    async def find_checkpoint(self) -> None:
+        """In place of `catch_up`: it reads little more than what follows that, and no post."""
+        (start,) = (await self._reader.end_offsets([self._partition])).values()
+        self._indexes, span = False, _LOOK_BACK
+        while self.checkpoint.offset < start:
+            start, span = max(0, start - span), 8 * span
+            self._reader.seek(self._partition, start)
+            await self.catch_up()
 
     async def catch_up(self) -> None:
         (end,) = (await self._reader.end_offsets([self._partition])).values()
@@ -170,13 +190,12 @@ class Window:
     def _take(self, record: ConsumerRecord) -> None:
         headers, value = dict(record.headers), record.value or b""
         try:
-            if rows := headers.get(_POSTS):
-                self.position = max(self.position, self.index.add(record.offset, rows))
+            if self._indexes and (rows := headers.get(_POSTS)):
+                self.index.add(record.offset, rows)
             elif _CHECKPOINT in headers:
                 written = Checkpoint.model_validate_json(value)
                 if written.offset > self.checkpoint.offset:
                     self.checkpoint = written
-                    self.position = max(self.position, written.position)
             elif _RELEASE in headers:
                 self._releases[value.decode()] = record.offset
         except ValueError:
@@ -191,7 +210,7 @@ async def held(settings: KafkaSettings) -> dict[str, Hold]:
     """The entries whose revisions wait for an operator. It needs no worker."""
     await partitions_of(settings, [settings.window])
     async with Window(settings, await bank_id(settings)).opened() as window:
-        await window.catch_up()
+        await window.find_checkpoint()
         return {key: hold for key, hold in window.held.items() if key not in window.released}
 
 

@@ -1,27 +1,100 @@
-"""The reviser, when its own machine fails it."""
+"""The reviser, at moments that a test with real workers cannot choose."""
 
-import asyncio
-import sqlite3
-from types import SimpleNamespace
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from math import inf
 
 import pytest
 
-from memetag.stream.cases import reviser
+from memetag.models.assessment import Assessment
+from memetag.models.bank.entry import Entry, Removal
+from memetag.models.judge import Judge
+from memetag.models.policy import Policy
+from memetag.models.post import Envelope, Source
+from memetag.stream.cases import index, reviser
+from memetag.stream.cases.changes import LoggedReplica
+from memetag.stream.cases.findings import Finding, Kept, Standing
+from memetag.stream.settings import WorkerSettings
+from memetag.stream.wire.records import Record
+
+JUDGE = Judge(model="any", policy=Policy(review={"harmful": 0.5}, block={}))
+NOW = datetime.now(UTC).replace(microsecond=400)
+IMAGE = "ab" * 32
+BLOCK = Entry(sha256=IMAGE, decision="block", decided_at=NOW)
+WITHDRAWAL = Removal(removed=IMAGE, decided_at=NOW + timedelta(seconds=1))
 
 
-class TriedAgain(Exception):
-    pass
+@pytest.fixture
+def replica():
+    return LoggedReplica(WorkerSettings(), None)
 
 
-def test_a_full_temporary_disk_does_not_end_the_worker(monkeypatch, caplog):
-    faults = iter([sqlite3.OperationalError("database or disk is full"), TriedAgain()])
+def judged(offset=0, *, after_ms=0):
+    at, source = (
+        NOW + timedelta(milliseconds=after_ms),
+        Source(topic="t", partition=0, offset=offset),
+    )
+    part = Finding.of(JUDGE.part(IMAGE, None, Assessment(text="words", scores={"harmful": 0.1})))
+    kept = Kept(Envelope(id="post", source=source), [], [part], None, (), False, at, None)
+    id = kept.verdict(JUDGE).verdict_id
+    return replace(kept, standing=Standing(id, id, at, False))
 
-    def window(*_):
-        raise next(faults)
 
-    monkeypatch.setattr(reviser, "Window", window)
-    monkeypatch.setattr(reviser, "_DISK_SECONDS", 0)
-    settings, replica = SimpleNamespace(window="window"), SimpleNamespace(topic_id="")
-    with pytest.raises(TriedAgain):
-        asyncio.run(reviser.Reviser(settings, replica, None, None, None)._lead())
-    assert "disk is full" in caplog.text
+def update(replica, *lines, edited_at=inf):
+    return reviser.Reviser(None, replica, None, None, lambda: JUDGE)._update(0, lines, edited_at)
+
+
+@pytest.mark.parametrize(
+    ("first_ms", "edit_ms", "revised"),
+    [([0], [0.1], False), ([0], [1.5], False), ([0], [1.7], True), ([0, 900], [50, 950], False)],
+    ids=["the same", "the next", "the one after", "both delivered again"],
+)
+def test_a_revision_never_reaches_the_millisecond_of_an_edit(replica, first_ms, edit_ms, revised):
+    lines, rows = [judged(after_ms=ms) for ms in first_ms], index.Index()
+    for offset, kept in enumerate([*lines, *(judged(1, after_ms=ms) for ms in edit_ms)]):
+        rows.add(offset, index.rows_of(kept, 0, 0, again=False))
+    (block,) = rows.blocks()
+    ((post, edited_at),) = index.Latest(index.namesakes_of(block, block["id"])).edits(block).items()
+    replica.apply(BLOCK)
+    assert post == block["post"][0]
+    assert bool(update(replica, *lines, edited_at=edited_at).verdict) == revised
+
+
+def test_a_revision_that_may_not_have_gone_out_goes_again_with_its_id(replica):
+    replica.apply(BLOCK)
+    first = judged()
+    begun = update(replica, first)
+    lines = [first, reviser._unsent(begun).kept]
+    assert update(replica, *lines).verdict == begun.verdict
+    assert not update(replica, *lines, begun.line.kept)
+
+
+def test_a_verdict_that_consumers_drop_as_a_repeat_does_not_stand_for_a_withdrawal(replica):
+    replica.apply(BLOCK)
+    first, again = judged(), judged(after_ms=5000)
+    blocked = update(replica, first)
+    replica.apply(WITHDRAWAL)
+    lines = [first, blocked.line.kept, again]
+    last = update(replica, *lines)
+    assert (last.verdict.decision, last.verdict.revises) == ("allow", blocked.verdict.verdict_id)
+    assert last.was_flagged and last.verdict.judged_at > again.standing.judged_at
+    assert not update(replica, *lines, last.line.kept)
+
+
+def read(replica, *places):
+    for partition, offset in places:
+        source = Source(topic="bank", partition=partition, offset=offset)
+        key = f"{partition}/{offset}".encode()
+        replica.read(Record(source=source, posted_at=NOW, key=key, value=None))
+
+
+def test_a_change_is_not_missed_for_the_order_in_which_partitions_are_read(replica):
+    """The last leader had read three records: the last of either partition may be the new one."""
+    read(replica, (0, 0), (0, 1), (1, 0), (1, 1))
+    changes, _ = replica.changes()
+    assert {key for key, at in changes if at > 3} == {"0/1", "1/1"}
+
+
+def test_a_bank_that_is_read_again_lists_no_change_that_it_has_lost(replica):
+    read(replica, (0, 0), (0, 1), (0, 2), (0, 0))
+    assert (replica.position, replica.changes()) == (1, ([("0/0", 1)], 0))

@@ -7,13 +7,19 @@ import tempfile
 import uuid
 from pathlib import Path
 
+import psutil
 import pytest
 import redis
+from confluent_kafka import TopicPartition
+from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 from kafka_rig import Request, Rig, WebServer, json_post, plain_picture, until
 from opinion_rig import Endpoint, by_words
 from typer.testing import CliRunner
 
 from memetag.cli.main import application
+from memetag.stream.cases import index, window
+from memetag.stream.kafka.clients import run
+from memetag.stream.settings import KafkaSettings
 
 WORDS = (
     "river window garden yellow pencil monday butter silver basket doctor forest candle "
@@ -91,6 +97,26 @@ def flagged(rig, first):
 def total(rig, name, **labels):
     alive = [worker for worker in rig.workers if worker.process.status is None]
     return sum(worker.metric(name, **labels) for worker in alive)
+
+
+def leader_of(rig):
+    (leader,) = until(lambda: [w for w in rig.workers if w.metric("memetag_window_images")])
+    return leader
+
+
+def write_to_window(rig, value, header):
+    settings = KafkaSettings(**rig.settings)
+    key = run(settings, window.bank_id(settings))
+    rig.producer.produce(rig.topics["window"], value, key, headers=[header])
+    rig.flush()
+
+
+def limit_verdicts(rig, size):
+    name, to = "max.message.bytes", {"incremental_operation": AlterConfigOpType.SET}
+    limit = [ConfigEntry(name, str(size), **to)]
+    topic = ConfigResource("topic", rig.topics["verdicts"], incremental_configs=limit)
+    rig.admin.incremental_alter_configs([topic])[topic].result()
+    until(lambda: rig.admin.describe_configs([topic])[topic].result()[name].value == str(size))
 
 
 def test_a_block_revises_its_copies_and_a_removal_brings_back_the_models_decision(shared, web):
@@ -182,15 +208,17 @@ def test_posts_end_right_while_a_moderator_changes_their_mind(shared, last, deci
     assert {held_by_a_consumer(shared.verdicts()[id])["decision"] for id in ids} == {decision}
 
 
-def test_a_revision_of_an_earlier_post_does_not_outrank_an_edit_with_the_same_id(shared):
-    meme = Meme("harm")
-    for count, image in enumerate((meme.image, Meme("harm").image), 1):
-        shared.post("edited", image)
+@pytest.mark.parametrize("seen", [True, False], ids=["in the window", "unknown to the reviser"])
+def test_a_revision_of_an_earlier_post_does_not_outrank_an_edit_with_the_same_id(shared, seen):
+    """A post that is refused leaves nothing in the window, like one that is being judged."""
+    meme, id = Meme("harm"), uuid.uuid4().hex
+    for partition, value in enumerate((meme.image, Meme("harm").image if seen else b"{}")):
+        shared.post(id, value, partition=partition)
         shared.flush()
-        until(lambda n=count: len(shared.verdicts().get("edited", ())) == n)
+        until(lambda n=partition: len(shared.verdicts().get(id, ())) > n)
     shared.feedback(sha256=meme.sha256, decision="allow")
-    until(lambda: len(shared.verdicts()["edited"]) == 3)
-    first, edit, revised = shared.verdicts()["edited"]
+    until(lambda: len(shared.verdicts()[id]) == 3)
+    first, edit, revised = shared.verdicts()[id]
     assert held_by_a_consumer([first, revised])["decision"] == "allow"
     assert held_by_a_consumer([first, edit, revised]) == edit
 
@@ -205,6 +233,43 @@ def test_a_revision_has_the_link_that_came_after_the_first_verdict(shared, web):
     until(lambda: shared.verdicts()[first["id"]][-1]["parts"][1]["sha256"])
     shared.feedback(sha256=meme.sha256, decision="allow")
     assert becomes(shared, first, "allow")["parts"][1]["sha256"] == late.sha256
+
+
+def test_revisions_go_on_after_kafka_has_lost_the_end_of_the_bank(shared):
+    meme = Meme()
+    first, leader = shared.judge(meme.image), leader_of(shared)
+    producer = shared.new_producer(**{"transactional.id": shared.group})
+    producer.init_transactions()
+    producer.begin_transaction()
+    producer.produce(shared.topics["bank"], None, "unused")
+    producer.commit_transaction()  # so the topic ends with an offset that has no record
+    end = shared._reader.get_watermark_offsets(TopicPartition(shared.topics["window"], 0))[1]
+    _, value, (header,) = window.Checkpoint(offset=end + 1, position=10**9).message("")
+    write_to_window(shared, value, header)
+    until(lambda: "Kafka has lost decisions" in leader.log, 60)
+    shared.feedback(sha256=meme.sha256, decision="block")
+    becomes(shared, first, "block")
+
+
+def test_with_a_full_disk_posts_flow_and_revisions_wait_loudly(shared):
+    meme = Meme()
+    first, leader = shared.judge(meme.image), leader_of(shared)
+    process = psutil.Process(leader.process.pid)
+    usual = process.rlimit(psutil.RLIMIT_FSIZE)
+    process.rlimit(psutil.RLIMIT_FSIZE, (2**20, usual[1]))
+    try:
+        write_to_window(shared, b"", ("memetag.posts", bytes(40_000 * index.ROW.itemsize)))
+        until(lambda: leader.metric("memetag_window_disk_failed"), 60)
+        shared.feedback(sha256=meme.sha256, decision="block")
+        for partition in (0, 1):
+            until(lambda p=partition: shared.judge(meme.image, partition=p)["decision"] == "block")
+        until(lambda: total(shared, "memetag_revisions_delay_seconds") > 2)
+        assert shared.verdicts()[first["id"]] == [first]
+    finally:
+        process.rlimit(psutil.RLIMIT_FSIZE, usual)
+    becomes(shared, first, "block")
+    until(lambda: not leader.metric("memetag_window_disk_failed"))
+    until(lambda: total(shared, "memetag_revisions_delay_seconds") < 2)
 
 
 @pytest.mark.parametrize("more", [0, 10_001], ids=["alone", "among more than are remembered"])
@@ -247,7 +312,10 @@ def test_a_block_after_forget_reaches_the_same_bytes(shared, stack, tmp_path):
         assert meme.words not in json.dumps(becomes(shared, first, outcome))
 
 
-def test_the_state_is_rebuilt_from_kafka_alone_and_a_hold_lasts_until_its_release(rig, stack):
+def test_the_state_is_rebuilt_from_kafka_alone_and_a_hold_lasts_until_its_release(
+    rig, stack, monkeypatch
+):
+    monkeypatch.setattr(window, "_LOOK_BACK", 1)
     settings = {"max_revisions": 3, "verdict_text": False}
     worker, small, large, mistaken = rig.worker(**settings), Meme(), Meme(), Meme()
     few = [rig.judge(small.copy(n)) for n in range(3)]
@@ -260,13 +328,22 @@ def test_the_state_is_rebuilt_from_kafka_alone_and_a_hold_lasts_until_its_releas
     assert f"memetag revisions release {large.sha256}" in worker.log
     assert rig.judge(large.copy(9))["decision"] == "block"
 
-    assert worker.process.stop() == 0
+    # The worker ends halfway through a revision, and the decision is undone while there is none.
+    undone = Meme()
+    halfway = rig.judge(undone.image)
+    limit_verdicts(rig, 100)
+    rig.feedback(sha256=undone.sha256, decision="block")
+    until(lambda: worker.process.status)
+    assert [verdict["decision"] for verdict in flagged(rig, halfway)] == ["block"]
+    limit_verdicts(rig, 2**20)
+    memetag(rig, "bank", "remove", undone.sha256)
     with redis.from_url(stack.redis.url) as client:
         client.delete(*client.keys(f"memetag:*:{rig.group}*"))
     rig.feedback(image_base64=json.loads(json_post(small.image))["image_base64"], decision="block")
     worker = rig.worker(**settings)
     assert {becomes(rig, first, "block")["match"]["kind"] for first in few} == {"copy"}
     until(lambda: worker.metric("memetag_revisions_held") == 8)
+    assert held_by_a_consumer(flagged(rig, halfway))["decision"] == "allow"
     assert memetag(rig, "revisions", "held").count(" 4  ") == 2
 
     memetag(rig, "bank", "remove", mistaken.sha256)
@@ -286,7 +363,7 @@ def test_another_worker_takes_over_and_a_post_outside_the_window_is_left(rig):
     posted = rig.judge(meme.image)
     until(lambda: first.metric("memetag_window_images") == 1)
     second = rig.worker().ready()
-    (leader,) = until(lambda: [w for w in (first, second) if w.metric("memetag_window_images")])
+    leader = leader_of(rig)
     leader.process.stop(grace=0)
     rig.feedback(sha256=meme.sha256, decision="block")
     becomes(rig, posted, "block")
