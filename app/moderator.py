@@ -20,7 +20,8 @@ from memetag.models.judge import Judged
 from memetag.models.opinion.local import LocalOpinions, in_order
 from memetag.models.pipeline import Pipeline
 from memetag.models.post import MAX_PARTS, PARTS_LEFT_OUT, Content, Envelope, check_size
-from memetag.models.settings import ModelSettings, OpinionSettings
+from memetag.models.processes.pipelines import Pipelines
+from memetag.models.settings import ModelSettings
 from memetag.models.verdict import Verdict
 
 _PARTS_FOR_EACH_THREAD = 12  # in hand, so that a slow one leaves no thread idle
@@ -55,10 +56,11 @@ class _Begun(NamedTuple):
 
 
 class Moderator:
-    """Judges images in this process, with no server. Load it once; threads may share it."""
+    """Judges images on this machine, with no server. Load it once; threads may share it."""
 
-    def __init__(self, pipeline: Pipeline, settings: OpinionSettings | None = None) -> None:
+    def __init__(self, pipeline: Pipeline, settings: ModelSettings | None = None) -> None:
         self._pipeline = pipeline
+        self._pipelines = Pipelines(pipeline, settings or ModelSettings())
         asks = settings and settings.second_opinion_url
         self._opinions = LocalOpinions(settings) if settings and asks else None
 
@@ -71,7 +73,7 @@ class Moderator:
             chosen = ModelSettings(**settings)
         except ValidationError as error:
             raise SetupError(first_problem(error)) from None
-        return cls(Pipeline.load(chosen), chosen)
+        return cls(Pipeline.load(chosen, shared=True), chosen)
 
     def moderate(self, images: Iterable[Image | Post]) -> list[Verdict]:
         """A verdict for each path, image's bytes or Post, in order.
@@ -90,15 +92,16 @@ class Moderator:
     def _verdicts(self, images: Iterable[Image | Post]) -> Iterator[Verdict | Future[Verdict]]:
         copies: Copies[Future[Assessment | BadPost]] = Copies(_REMEMBERED)
         in_hand: deque[_Begun] = deque()
-        most = _PARTS_FOR_EACH_THREAD * self._pipeline.runtime.threads
+        parts = size = 0
         for position, image in enumerate(images):
             post = image if isinstance(image, Post) else Post(image)
-            in_hand.append(self._begin(post, position, copies))
-            while in_hand and (
-                sum(begun.parts for begun in in_hand) - in_hand[0].parts >= most
-                or sum(begun.size for begun in in_hand) > _BYTES_IN_HAND
-            ):
-                yield in_hand.popleft().verdict()
+            in_hand.append(last := self._begin(post, position, copies))
+            parts, size = parts + last.parts, size + last.size
+            most = _PARTS_FOR_EACH_THREAD * self._pipelines.threads
+            while in_hand and (parts - in_hand[0].parts >= most or size > _BYTES_IN_HAND):
+                first = in_hand.popleft()
+                parts, size = parts - first.parts, size - first.size
+                yield first.verdict()
         yield from (begun.verdict() for begun in in_hand)
 
     def _begin(
@@ -111,7 +114,7 @@ class Moderator:
             return _Begun(lambda: judge.verdict(envelope, None, problem))
 
         def start(content: Content | Caption) -> tuple[Future[Assessment | BadPost], bool]:
-            return copies.share(content.key, lambda: pipeline.submit(content))
+            return copies.share(content.key, lambda: self._pipelines.submit(content))
 
         def start_part(content: Content | BadPost) -> Callable[[], Judged]:
             if isinstance(content, BadPost):

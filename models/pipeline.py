@@ -22,6 +22,7 @@ from memetag.models.judge import Judge, Judged
 from memetag.models.ocr.reader import Ocr
 from memetag.models.post import Content
 from memetag.models.runtime.device import Runtime, fingerprint
+from memetag.models.runtime.processes import share_of
 from memetag.models.settings import ModelSettings
 
 _LONGEST_EVIDENCE = 400  # characters
@@ -73,10 +74,14 @@ class Pipeline:
         }
 
     @classmethod
-    def load(cls, settings: ModelSettings) -> Self:
+    def load(cls, settings: ModelSettings, *, shared: bool = False) -> Self:
+        """If `shared`, the caller starts the other `runtime.processes`."""
         bundle = chosen_bundle(settings)
         judge = Judge.of(bundle, settings)
-        return cls(bundle, Runtime.choose(settings), judge, settings.gate_sample_rate)
+        runtime = Runtime.choose(settings)
+        if shared:
+            runtime = share_of(runtime, settings.processes)
+        return cls(bundle, runtime, judge, settings.gate_sample_rate)
 
     def encoders(self, *needs: Needs) -> list[Encoder]:
         return list(dict.fromkeys(e for d in self._needing(*needs) for e in d.encoders))

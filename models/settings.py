@@ -102,6 +102,12 @@ class ModelSettings(OpinionSettings, PolicySettings, RegistrySettings, RuntimeSe
         description="A bundle's folder, or its name in the registry. "
         "By default, the registry's current bundle, or the one that ships.",
     )
+    processes: int | None = Field(
+        default=None,
+        ge=1,
+        description="Processes that share the threads in `scan` and a worker, each with its own "
+        "models. By default, one for each 8 cores, or for each 2 with a GPU, as memory allows.",
+    )
     gate_sample_rate: Probability = Field(
         default=0.05,
         description="The share of gated-out images that are scored anyway, to count the misses.",

@@ -36,7 +36,7 @@ def scan(
     from memetag.models.pipeline import Pipeline
     from memetag.moderator import Moderator, Post
 
-    moderator = Moderator(Pipeline.load(settings), settings)
+    moderator = Moderator(Pipeline.load(settings, shared=True), settings)
     gc.freeze()
     gc.enable()
     named = posts_of(paths, caption, together)

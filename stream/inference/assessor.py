@@ -13,10 +13,10 @@ from memetag.models.errors import BadPost
 from memetag.models.features import Features
 from memetag.models.job import Job
 from memetag.models.post import Content
+from memetag.models.processes.server import LoadedBundle
 from memetag.stream import metrics
 from memetag.stream.inference.cache import Cache
 from memetag.stream.inference.inference import Inference
-from memetag.stream.inference.model_process import LoadedBundle
 from memetag.stream.inference.shadow import Shadow
 
 

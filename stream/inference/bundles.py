@@ -8,9 +8,9 @@ from pathlib import Path
 
 from memetag.models.bundles.registry import Registry, State
 from memetag.models.errors import BundleError, SetupError
+from memetag.models.processes.server import LoadedBundle, ModelFailure
 from memetag.stream import metrics
 from memetag.stream.inference.inference import Inference
-from memetag.stream.inference.model_process import LoadedBundle, ModelFailure
 from memetag.stream.settings import WorkerSettings
 
 _POLL_SECONDS = 1

@@ -18,9 +18,9 @@ from memetag.models.assessment import Assessment
 from memetag.models.errors import SetupError
 from memetag.models.features import Features
 from memetag.models.job import Outcome
+from memetag.models.processes.server import LoadedBundle
 from memetag.stream import metrics
 from memetag.stream.inference.batching import Batcher
-from memetag.stream.inference.model_process import LoadedBundle
 from memetag.stream.settings import RedisSettings
 
 TIMEOUT_SECONDS = 1.0
@@ -33,6 +33,7 @@ _BATCH = 256
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 Client = Redis | RedisCluster
+_Stored = dict[str, bytes | None]
 
 
 class Connection:
@@ -105,9 +106,7 @@ class Cache:
     def __init__(self, connection: Connection, ttl: int) -> None:
         self._connection = connection
         self._ttl = ttl
-        self._reads: Batcher[tuple[str, LoadedBundle], Assessment | Features | None] = Batcher(
-            _BATCH
-        )
+        self._reads: Batcher[list[str], _Stored] = Batcher(_BATCH)
         self._writes: Batcher[tuple[str, Outcome, LoadedBundle], None] = Batcher(_BATCH)
         self._resting_until: float | None = None
 
@@ -119,8 +118,8 @@ class Cache:
 
     async def scores(self, keys: Sequence[str], bundle: LoadedBundle) -> dict[str, Assessment]:
         names = {key: _scores(key, bundle) for key in keys}
-        stored = await self.read(list(names.values()), _parse)
-        return {key: stored[name] for key, name in names.items() if name in stored}
+        stored = await self._reads.ask(list(names.values()))
+        return {key: found for key, name in names.items() if (found := _open(name, stored, _parse))}
 
     async def read(self, names: Sequence[str], parse: Callable[[bytes], T]) -> dict[str, T]:
         """Those that are there and sound, in the order of `names`."""
@@ -129,22 +128,17 @@ class Cache:
 
     async def get(self, key: str, bundle: LoadedBundle) -> Assessment | Features | None:
         """The most that is known of a content."""
-        return await self._reads.ask((key, bundle))
+        scores, features = _scores(key, bundle), _features(key, bundle)
+        stored = await self._reads.ask([scores, features])
+        return _open(scores, stored, _parse) or _open(features, stored, Features.from_bytes)
 
     async def put(self, key: str, outcome: Outcome, bundle: LoadedBundle) -> None:
         await self._writes.ask((key, outcome, bundle))
 
-    async def _read(
-        self, asked: list[tuple[str, LoadedBundle]]
-    ) -> list[Assessment | Features | None]:
-        names = [(_scores(*each), _features(*each)) for each in asked]
-        stored = await self._fetch([name for pair in names for name in pair])
-        return [
-            _open(scores, stored, _parse) or _open(features, stored, Features.from_bytes)
-            for scores, features in names
-        ]
+    async def _read(self, asked: list[list[str]]) -> list[_Stored]:
+        return [await self._fetch(list({name for names in asked for name in names}))] * len(asked)
 
-    async def _fetch(self, names: list[str]) -> dict[str, bytes | None]:
+    async def _fetch(self, names: list[str]) -> _Stored:
         def read(redis: Client) -> Awaitable[Any]:
             if isinstance(redis, RedisCluster):
                 return redis.mget_nonatomic(names)
@@ -211,7 +205,7 @@ def _checksum(name: str, value: bytes) -> bytes:
     return zlib.crc32(value, zlib.crc32(name.encode())).to_bytes(4)
 
 
-def _open(name: str, stored: dict[str, bytes | None], parse: Callable[[bytes], T]) -> T | None:
+def _open(name: str, stored: _Stored, parse: Callable[[bytes], T]) -> T | None:
     if (sealed := stored.get(name)) is None:
         return None
     try:

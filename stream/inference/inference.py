@@ -19,9 +19,11 @@ from memetag.models.captions import Caption
 from memetag.models.errors import BadPost, BundleError, SetupError
 from memetag.models.job import Job, Outcome
 from memetag.models.post import Content
+from memetag.models.processes.server import LoadedBundle, ModelFailure
+from memetag.models.settings import ModelSettings
 from memetag.stream import metrics
 from memetag.stream.inference.batching import Batcher, Limiter, Request
-from memetag.stream.inference.model_process import LoadedBundle, ModelFailure, ModelProcess
+from memetag.stream.inference.model_processes import ModelProcesses
 from memetag.stream.settings import WorkerSettings
 
 # A CPU gains nothing from a batch, in which a post would wait for the slowest.
@@ -41,7 +43,7 @@ Switch = Callable[[], Awaitable[bool]]
 
 class Inference:
     current: LoadedBundle
-    _process: ModelProcess
+    _process: ModelProcesses
     _batcher: Batcher[Job, Answer]
 
     def __init__(self, settings: WorkerSettings, canary: bytes) -> None:
@@ -214,9 +216,9 @@ class Inference:
         self.use(self.current, None)
         return False
 
-    async def _new_process(self, settings: WorkerSettings, seconds: float | None) -> LoadedBundle:
+    async def _new_process(self, settings: ModelSettings, seconds: float | None) -> LoadedBundle:
         await self.aclose()
-        self._process = await ModelProcess.start(settings)
+        self._process = ModelProcesses(self._settings)
         try:
             return await self._load(self._process, settings, seconds)
         except ModelFailure as failure:
@@ -226,7 +228,7 @@ class Inference:
             ) from None
 
     async def _load(
-        self, process: ModelProcess, settings: WorkerSettings, seconds: float | None
+        self, process: ModelProcesses, settings: ModelSettings, seconds: float | None
     ) -> LoadedBundle:
         try:
             async with asyncio.timeout(seconds):

@@ -6,9 +6,9 @@ from collections import Counter
 from memetag.models.captions import Caption
 from memetag.models.job import Job, Outcome
 from memetag.models.post import Content
+from memetag.models.processes.server import LoadedBundle
 from memetag.stream import metrics
 from memetag.stream.inference.inference import Inference
-from memetag.stream.inference.model_process import LoadedBundle
 
 _STRICTNESS = {"skip": 0, "allow": 0, "review": 1, "block": 2}
 

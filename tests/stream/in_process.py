@@ -17,12 +17,13 @@ from aiokafka import errors
 from prometheus_client import REGISTRY
 
 from memetag.models.post import Source
+from memetag.models.processes import server
+from memetag.models.processes.child import Child
 from memetag.stream.agents import Posts
 from memetag.stream.bank.feedback import FeedbackReader
 from memetag.stream.cases.cases import Cases
 from memetag.stream.cases.changes import LoggedReplica
 from memetag.stream.cases.publisher import Publisher
-from memetag.stream.inference import model_process
 from memetag.stream.inference.assessor import Assessor
 from memetag.stream.inference.cache import Cache
 from memetag.stream.inference.inference import Inference
@@ -133,15 +134,20 @@ def rise(name, **labels):
     return lambda: value() - before
 
 
-async def _models_on_a_thread(settings):
+def _models_on_a_thread():
     ours, theirs = socket.socketpair()
 
     def serve():
-        with theirs, suppress(OSError):
-            model_process._Server(theirs).run()
+        with theirs:
+            server.Server(theirs).run()
 
     threading.Thread(target=serve, daemon=True).start()
-    return model_process.ModelProcess(Mock(), *await asyncio.open_connection(sock=ours))
+
+    def kill():
+        with suppress(OSError):
+            ours.shutdown(socket.SHUT_RDWR)
+
+    return Child(Mock(kill=kill), ours)
 
 
 @asynccontextmanager
@@ -149,8 +155,9 @@ async def running(**given):
     settings, cache = WorkerSettings(batch_wait_ms=0, **given), Cache(redis := Redis(), ttl=60)
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(sys.modules, "memetag.models.pipeline", pipeline)
-        patch.setattr(model_process.ModelProcess, "start", _models_on_a_thread)
-        patch.setattr(model_process.gc, "collect", lambda: 0)  # slow beside other tests' imports
+        patch.setattr(Child, "start", _models_on_a_thread)
+        patch.setattr(Child, "prepare", lambda *_: None)  # the log is pytest's
+        patch.setattr(server.gc, "collect", lambda: 0)  # slow beside other tests' imports
         async with (
             aclosing(Inference(settings, b"canary")) as inference,
             aclosing(Links(settings)) as links,

@@ -13,7 +13,7 @@ from kafka_rig import Rig, WebServer, json_post, until
 from memetag.models.job import Job
 from memetag.models.post import Content
 from memetag.samples import draw_meme
-from memetag.stream.inference.model_process import ModelProcess
+from memetag.stream.inference.model_processes import ModelProcesses
 from memetag.stream.settings import WorkerSettings
 
 TRACE_ID = "4bf92f3577b34da6a3ce929d0e0e4736"
@@ -126,7 +126,7 @@ def test_the_model_process_reports_the_cards_memory():
 
     async def measure():
         settings = WorkerSettings(device="cuda")
-        process = await ModelProcess.start(settings)
+        process = ModelProcesses(settings)
         try:
             await process.load(settings, Job(content=Content(image=draw_meme("on a card"))))
             return await process.card_memory()

@@ -203,7 +203,7 @@ def test_the_old_bundle_stays_through_restarts_of_the_models_and_the_worker(
     shelf.point("0.8", damaged=True)
     until(lambda: worker.metric("memetag_bundle_refused", pointer="current"))
     assert "fails its checksum" in worker.log
-    (models,) = (p for p in worker.family() if "spawn_main" in " ".join(p.cmdline()))
+    _, models = worker.family()
     models.kill()
     assert fresh(rig) == (good, 0.2)
 

@@ -1,7 +1,9 @@
 """Who is blamed when the models hang or crash."""
 
+import uuid
+
 import pytest
-from kafka_rig import ended, until
+from kafka_rig import ended, json_post, until
 
 
 @pytest.mark.parametrize(
@@ -79,9 +81,25 @@ def test_a_fault_of_the_workers_own_ends_it_and_blames_no_post(rig, tmp_path):
     assert rig.wait("good")[0]["decision"] == "allow"
 
 
-def test_a_model_process_killed_from_outside_is_replaced_and_blames_no_post(rig):
-    worker = rig.worker().ready()
-    (models,) = (p for p in worker.family() if "spawn_main" in " ".join(p.cmdline()))
-    models.kill()
-    assert rig.judge(b"good")["decision"] == "allow"
+def test_two_processes_share_the_posts_and_one_that_is_killed_loses_none(rig, tmp_path):
+    worker = rig.worker(processes=2).ready()
+    _, *models = worker.family()
+
+    def signatures(words):
+        (folder := tmp_path / uuid.uuid4().hex).mkdir()
+        ids = [f"{folder.name}-{n}" for n in range(8)]
+        for id in ids:
+            rig.post(id, json_post(image_base64="aW1hZ2U=", overlay_text=f"{words} {folder} {id}"))
+        assert {verdict["decision"] for verdict in rig.wait(*ids)} == {"allow"}
+        return {int(file.name) for file in folder.iterdir()}
+
+    assert signatures("sign") == {process.pid for process in models}
+    assert len(signatures("heavy 1 sign")) == 1  # so one bound on memory covers them
+
+    rig.post("in-hand", f"heavy 1 await {tmp_path / 'go'}".encode())
+    models[1].kill()
+    until(lambda: ended(models))
+    (tmp_path / "go").touch()
+    assert rig.wait("in-hand")[0]["decision"] == "allow"
+    assert len(signatures("sign")) == 2
     assert worker.metric("memetag_model_restarts_total") == 1

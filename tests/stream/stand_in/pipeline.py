@@ -37,9 +37,9 @@ def bundle(orders="", *, name=None, score="harmful", needs="words"):
 
 
 class Pipeline:
-    runtime = SimpleNamespace(threads=2, batched=False, device="cpu")
-
     def __init__(self, bundle, settings):
+        processes = settings.processes or 1
+        self.runtime = SimpleNamespace(threads=2, processes=processes, batched=False, device="cpu")
         self.bundle = bundle
         self.judge = Judge.of(bundle, settings)
         self.features_fingerprint = os.environ.get("STAND_IN_FEATURES", settings.group)
@@ -49,7 +49,7 @@ class Pipeline:
             _obey(self.orders.removeprefix("on-load "))
 
     @classmethod
-    def load(cls, settings):
+    def load(cls, settings, shared):
         chosen = settings.registry or settings.model
         return cls(chosen_bundle(settings) if chosen else bundle(name="stand-in"), settings)
 
@@ -116,6 +116,9 @@ def _obey(text):
             Path(folder).mkdir()
             time.sleep(0.45)
             Path(folder).rmdir()
+        case ["sign", folder, *_]:
+            Path(folder, str(os.getpid())).touch()
+            time.sleep(0.2)
         case ["await", file, *_]:
             while not Path(file).exists():
                 time.sleep(0.02)

@@ -1,0 +1,1 @@
+"""Pipelines in other processes: for cores that one GIL would leave idle, and to survive a crash."""
