@@ -97,6 +97,7 @@ class Reviser:
                     leading = leading or tasks.create_task(self._lead())
                 elif leading:
                     leading.cancel()
+                    await asyncio.wait([leading])  # or it would clear the next turn's gauges
                     leading = None
 
     async def _lead(self) -> NoReturn:

@@ -117,6 +117,12 @@ def _keeping(settings: TopicSettings, topic: Topic) -> Iterator[Remark]:
         yield "warning", "keeps records for ever. Set cleanup.policy=delete and retention.ms."
     elif topic.name == settings.posts_topic and topic.limited_in_size:
         yield "warning", "a backlog over retention.bytes is deleted unjudged. Check that it fits."
+    elif topic.name == settings.window and (
+        topic.limited_in_size
+        or topic.retention.total_seconds() + 1 < settings.revision_hours * 3600
+    ):
+        fix = "Raise retention.ms to match, and set retention.bytes=-1."
+        yield "warning", f"may delete posts within --revision-hours, unrevised. {fix}"
 
 
 def _paths(settings: WorkerSettings) -> Iterator[Remark]:

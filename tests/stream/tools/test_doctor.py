@@ -107,6 +107,12 @@ def test_a_broker_that_advertises_a_dead_address_is_told_from_one_that_is_down(s
         ("posts", {"retention.bytes": "1000000"}, "warning", "retention.bytes"),
         ("verdicts", {"max.message.bytes": "500000"}, "fault", "max.message.bytes=1048588"),
         ("verdicts", {"retention.ms": "-1"}, "warning", "retention.ms"),
+        (
+            "window",
+            {"retention.ms": "3600000", "max.message.bytes": str(MAX_MESSAGE_BYTES)},
+            "warning",
+            "--revision-hours",
+        ),
     ],
 )
 def test_a_topic_that_would_do_harm_is_named(stack, examine, role, configs, level, fix):
