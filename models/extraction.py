@@ -144,7 +144,7 @@ class Extraction:
 
 def _unless_one_letter(text: str) -> str:
     """One letter counts only among the words of other frames."""
-    return text if sum(c.isalnum() for c in text) >= 2 else ""
+    return text if sum(map(str.isalnum, text)) >= 2 else ""
 
 
 def _pictured(frames: Sequence[Frame]) -> Frame:

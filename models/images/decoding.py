@@ -41,6 +41,7 @@ _DETECTION_SIDES, _READING_DETAIL = (512, 960), 1.5
 _CELL, _SAME_FRAME = 5, 12
 _FRAMES_COMPARED = 64  # the latest distinct ones
 _SAME_COLOUR = 12
+_GLANCE = 16  # the step between the pixels of a first look for a border
 _PIXELS_WITH_BORDER = 16_000_000  # the most that are kept for the sake of what is inside it
 _PIXELS_KEPT = 36_000_000  # the most that are kept of a long strip
 _BYTES_FOR_EACH_KEPT_PIXEL = 14  # in the copies that are made after decoding
@@ -103,20 +104,32 @@ class _Distinct:
     """The pictures of one post, less those that it has just shown."""
 
     def __init__(self, budget: Budget, on_first: Callable[[Image.Image], None] | None) -> None:
-        self.seen: deque[Picture] = deque(maxlen=_FRAMES_COMPARED)
+        self.count = 0
+        self._ungridded: list[Picture] = []  # the first, since most posts have no other
+        self._seen: deque[Picture] = deque(maxlen=_FRAMES_COMPARED)  # as grids
         self._budget, self._on_first, self._colours = budget, on_first, FrameColours(budget)
 
     def of(self, frame: Image.Image, *, cut_jpeg: bool = False) -> Iterator[Picture]:
-        if self._on_first and not self.seen:
+        if self._on_first and not self.count:
             self._on_first(frame)
         for picture in _as_shown(frame, self._colours, self._budget):
             self._budget.spend(picture.size / 3 * _SECONDS_FOR_EACH_KEPT_PIXEL)
-            cells = _grid(picture)
-            if cut_jpeg and (cells == 128).mean() > 0.9:  # the decoder's grey filling
+            if cut_jpeg and (_grid(picture) == 128).mean() > 0.9:  # the decoder's grey filling
                 raise BadPost("corrupt_image", "The JPEG ends before its picture begins.")
-            if not any(_same(cells, other) for other in reversed(self.seen)):
-                self.seen.append(cells)
+            if self._is_new(picture):
+                self.count += 1
                 yield picture
+
+    def _is_new(self, picture: Picture) -> bool:
+        if not self.count:
+            self._ungridded.append(picture)
+            return True
+        if self._ungridded:
+            self._seen.append(_grid(self._ungridded.pop()))
+        cells = _grid(picture)
+        if is_new := not any(_same(cells, other) for other in reversed(self._seen)):
+            self._seen.append(cells)
+        return is_new
 
 
 def _of_image(
@@ -144,9 +157,9 @@ def _of_clip(data: bytes, distinct: _Distinct, budget: Budget) -> Iterator[Pictu
             raise
         except BadPost:  # which must not hide the clip's own frames
             budget.unexamined.add(UNSUPPORTED_MEDIA)
-    if not distinct.seen and UNSUPPORTED_MEDIA in budget.unexamined:
+    if not distinct.count and UNSUPPORTED_MEDIA in budget.unexamined:
         raise OtherMedia
-    if not distinct.seen:
+    if not distinct.count:
         raise BadPost("corrupt_image", "The clip is damaged: none of its frames can be decoded.")
 
 
@@ -390,11 +403,20 @@ def _same(cells: Picture, other: Picture) -> bool:
 
 def without_border(picture: Picture) -> Picture:
     """A wide border would shrink the text out of the detector's sight."""
-    corner = picture[0, 0].astype(np.float64)
-    plain = cv2.inRange(picture, corner - _SAME_COLOUR, corner + _SAME_COLOUR)
-    x, y, width, height = cv2.boundingRect(cv2.bitwise_not(plain))
+    # What is inside the border of some of the pixels is inside that of all, and most have none.
+    height, width = picture.shape[:2]
+    *_, across, down = _unlike_corner(np.ascontiguousarray(picture[::_GLANCE, ::_GLANCE]))
+    if 2 * max(0, across - 1) * max(0, down - 1) * _GLANCE**2 >= width * height:
+        return picture
+    x, y, width, height = _unlike_corner(picture)
     margin = max(16, max(width, height) // 20)
     inside = picture[
         max(0, y - margin) : y + height + margin, max(0, x - margin) : x + width + margin
     ]
     return inside if width and 2 * inside.size < picture.size else picture
+
+
+def _unlike_corner(picture: Picture) -> cv2.typing.Rect:
+    corner = picture[0, 0].astype(np.float64)
+    plain = cv2.inRange(picture, corner - _SAME_COLOUR, corner + _SAME_COLOUR)
+    return cv2.boundingRect(cv2.bitwise_not(plain))

@@ -1,9 +1,11 @@
 """Meta's PDQ hash. Its own code needs a compiler and is far slower; the tests compare them."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
 
 from memetag.models.assessment import Pdq
@@ -37,12 +39,8 @@ def stored_pdqs(frame: Image.Image) -> list[Pdq]:
 def pdq_of(picture: Picture, stored: Iterable[Pdq] = ()) -> Pdq:
     if max(picture.shape) > _LONGEST:
         picture = resize(picture, min(_LONGEST, picture.shape[1]), min(_LONGEST, picture.shape[0]))
-    luma = cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY).astype(np.float32)
-    height, width = luma.shape
-    window = [-(-side // (2 * _CELLS)) for side in (width, height)]
-    anchor = [(side - 1) // 2 for side in window]
-    blurred = cv2.blur(cv2.blur(luma, window, anchor=anchor), window, anchor=anchor)
-    cells = blurred[np.ix_((_CENTRES * height).astype(int), (_CENTRES * width).astype(int))]
+    luma = cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY)
+    cells = _blurred_rows(_blurred_rows(luma).T).T
 
     steps = sum(int((np.abs(np.diff(cells, axis=a)) * 100 // 255).sum()) for a in (0, 1))
     spectrum = (_COSINES @ cells @ _COSINES.T).ravel()
@@ -52,3 +50,14 @@ def pdq_of(picture: Picture, stored: Iterable[Pdq] = ()) -> Pdq:
         quality=min(100, steps // 90),
         stored=tuple(stored),
     )
+
+
+def _blurred_rows(values: NDArray[Any]) -> NDArray[np.float32]:
+    """PDQ's 64 rows, after its two box filters down the columns. No other row is computed."""
+    window = -(-len(values) // (2 * _CELLS))
+    offsets = np.arange(2 * window - 1)
+    weights = np.minimum(offsets + 1, offsets[::-1] + 1).astype(np.float32)
+    rows = (_CENTRES * len(values)).astype(int)[:, None] + offsets - (window - 1) // 2 * 2
+    last = len(values) - 1
+    reflected = last - abs(last - abs(rows))
+    return np.asarray(weights @ values[reflected].astype(np.float32) / window**2)

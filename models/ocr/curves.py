@@ -105,9 +105,11 @@ def _suspects(lines: list[Line], scale: float) -> Iterator[list[Line]]:
 
 def _is_bent(line: Line, scale: float) -> bool:
     box = line.box
+    if box.height * scale < 24:
+        return False
     fill = cv2.contourArea(box.core) / max(1, math.prod(cv2.minAreaRect(box.core)[1]))
-    sure = line.confidence > (0.9 if is_mostly_english(line.text) else _WELL_READ)
-    if fill > (0.7 if sure else 0.85) or box.height * scale < 24:
+    sure = line.confidence > _WELL_READ or (line.confidence > 0.9 and is_mostly_english(line.text))
+    if fill > (0.7 if sure else 0.85):
         return False
     middle, thickness = _middle([_points(box.core) / np.exp(1j * box.angle)], box.height / 4)
     # The detector may also fill the inside of an arc.

@@ -38,7 +38,7 @@ def find_lines(detector: Network, picture: Picture, rows: range, budget: Budget)
         chance = _text_chance(detector, _scaled(band, min(1, _CLOSER * scale)), budget)
         boxes = _boxes(chance, band)
     down = np.array([0, top], np.float32)
-    return [replace(box, y=box.y + top, core=box.core + down) for box in boxes]
+    return [replace(box, y=box.y + top, core=box.core + down) for box in boxes] if top else boxes
 
 
 def find_in_band(detector: Network, band: Picture, budget: Budget) -> list[Box]:
@@ -63,7 +63,7 @@ def _scaled(picture: Picture, scale: float) -> Picture:
 
 def _boxes(chance: NDArray[np.float32], picture: Picture) -> list[Box]:
     height, width = chance.shape
-    mask = cv2.dilate((chance > _PIXEL_THRESHOLD).astype(np.uint8), np.ones((2, 2), np.uint8))
+    mask = cv2.dilate((chance > _PIXEL_THRESHOLD).view(np.uint8), np.ones((2, 2), np.uint8))
     outlines, _ = cv2.findContours(mask, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
     stretch = np.array([picture.shape[1] / width, picture.shape[0] / height], np.float32)
     boxes = []
@@ -85,6 +85,8 @@ def _text_chance(detector: Network, picture: Picture, budget: Budget) -> NDArray
     spans = [range(max(0, s - _TILE_MARGIN), min(length, s + _TILE + _TILE_MARGIN)) for s in starts]
     costs = [len(span) * picture.shape[1 - axis] * _SECONDS_FOR_EACH_PIXEL for span in spans]
     budget.spend(costs[0])
+    if len(spans) == 1:
+        return np.asarray(detector([picture])[0][0], np.float32)
     keep, covered = min(_SECONDS_AFTER_A_STRIP, budget.left / 2), 1
     while covered < len(spans) and budget.afford(costs[covered], "area", keep=keep):
         covered += 1

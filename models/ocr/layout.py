@@ -5,7 +5,7 @@ import math
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice, pairwise
 from typing import Self
 
@@ -24,7 +24,7 @@ _PARAGRAPH = 1.5  # a step between rows, against the steps before and after it
 _MOST_NEIGHBOURS = 100  # that a line is compared with, which bounds the work on a sheet of marks
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(kw_only=True, eq=False, slots=True)
 class _Text:
     """A line, a row or a block, as seen with its text upright."""
 
@@ -34,6 +34,11 @@ class _Text:
     right: float
     top: float
     bottom: float
+    y: float = field(init=False)
+    height: float = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.y, self.height = (self.top + self.bottom) / 2, self.bottom - self.top
 
     @classmethod
     def of(cls, line: Line, view: "_View") -> Self:
@@ -54,6 +59,8 @@ class _Text:
 
     @classmethod
     def joined(cls, parts: Sequence[Self], separator: str) -> Self:
+        if len(parts) == 1:
+            return parts[0]
         return cls(
             text=separator.join(part.text for part in parts),
             lines=tuple(line for part in parts for line in part.lines),
@@ -62,14 +69,6 @@ class _Text:
             top=min(part.top for part in parts),
             bottom=max(part.bottom for part in parts),
         )
-
-    @property
-    def y(self) -> float:
-        return (self.top + self.bottom) / 2
-
-    @property
-    def height(self) -> float:
-        return self.bottom - self.top
 
 
 @dataclass(frozen=True)
@@ -148,14 +147,17 @@ def _paragraphs(column: list[_Text]) -> Iterator[_Text]:
 
 def _rows(lines: list[_Text]) -> list[_Text]:
     """The detector splits a row at wide gaps. Join its parts, but not across a gutter."""
+    pairs = _close_pairs(lines)
+    level = [(a, b) for a, b in pairs if b.y - a.y <= _SAME_ROW * min(a.height, b.height)]
+    if not level:
+        return lines
     above, below = _neighbours(lines)
     row_of = {line: [line] for line in lines}
-    for a, b in _close_pairs(lines):
-        height = min(a.height, b.height)
-        if b.y - a.y > _SAME_ROW * height or row_of[a] is row_of[b]:
+    for a, b in level:
+        if row_of[a] is row_of[b]:
             continue
         near_a, near_b = ({*above[x], *below[x]} for x in (a, b))
-        gap = -_shared_width(a, b) / height
+        gap = -_shared_width(a, b) / min(a.height, b.height)
         gutter = near_a - near_b and near_b - near_a and gap > 0
         if gap < (_WIDE_WORD_GAP if near_a & near_b else _WORD_GAP) and not gutter:
             row = row_of[a] + row_of[b]
@@ -174,8 +176,8 @@ def _neighbours(texts: list[_Text]) -> tuple[dict[_Text, list[_Text]], dict[_Tex
     for a, b in _close_pairs(texts):
         height = min(a.height, b.height)
         stacked = b.y - a.y > _SAME_ROW * height and _shared_width(a, b) > height / 2
-        hidden = any(b.y - x.y > _SAME_ROW * height and _shared_width(x, b) > 0 for x in below[a])
-        if stacked and not hidden:
+        hiding = (b.y - x.y > _SAME_ROW * height and _shared_width(x, b) > 0 for x in below[a])
+        if stacked and not any(hiding):
             below[a].append(b)
             above[b].append(a)
     return above, below
@@ -188,7 +190,7 @@ def _close_pairs(texts: list[_Text]) -> Iterator[tuple[_Text, _Text]]:
         for b in islice(texts, i + 1, i + 1 + _MOST_NEIGHBOURS):
             if b.y - a.y > _NEXT_ROW * _SIZE_RATIO * a.height:
                 break
-            low, high = sorted((a.height, b.height))
+            low, high = (a.height, b.height) if a.height < b.height else (b.height, a.height)
             if high < _SIZE_RATIO * low and b.y - a.y < _NEXT_ROW * (low + high) / 2:
                 yield a, b
 

@@ -70,7 +70,7 @@ class Ocr:
         text = in_reading_order(legible)
         # An animation may show "I" or "A" alone. Most lone letters are textures, and unsure.
         plain = any(x.confidence > 0.95 and x.box.score > 0.7 for x in legible)
-        return text if sum(c.isalnum() for c in text) >= (1 if plain else 2) else ""
+        return text if sum(map(str.isalnum, text)) >= (1 if plain else 2) else ""
 
     def _in_any_script(
         self, picture: Picture, lines: list[Line], budget: Budget, afford: Afford

@@ -1,5 +1,6 @@
 """From the recogniser's steps, one for each 8 pixels of a strip, to words."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -13,6 +14,7 @@ _SPACE_BETWEEN_LETTERS = 0.015
 _SPACE_ELSEWHERE = 0.2  # beside digits and marks, as in "3.5" and "don't"
 # Between two outlined words, a speck of the background is read as one of these.
 _SPACE_FOR_A_MARK = {"-": 0.01, "·": 0.01, ":": 0.05, ".": 0.1}
+_LEAST_SPACE = min(_SPACE_BETWEEN_LETTERS, *_SPACE_FOR_A_MARK.values())
 
 
 def spell(
@@ -24,26 +26,37 @@ def spell(
     """
     words, chances = [], []
     for symbol, chance, space in (steps.T for steps in pieces):
-        kept = np.flatnonzero((symbol != 0) & (np.diff(symbol, prepend=0) != 0))  # CTC's rule
+        is_new = symbol != 0  # CTC's rule
+        is_new[1:] &= symbol[1:] != symbol[:-1]
+        [kept] = is_new.nonzero()
         if evenly:
             kept = kept[symbol[kept] != len(symbols) - 1]
             space = _empty_places(kept, len(symbol))
-        spaces, text, last = space.tolist(), "", 0
-        for step in kept.tolist():
-            character = symbols[int(symbol[step])]
-            if spaces[step] > _SPACE_FOR_A_MARK.get(character, 1):
-                character = " "
-            gap = max(spaces[last + 1 : step], default=0)
-            if text and gap > _SPACE_BETWEEN_LETTERS and gap > _least_space(text[-1], character):
-                text += " "
-            text, last = text + character, step
-        words += text.split()
+        characters = [symbols[index] for index in symbol[kept].astype(int).tolist()]
+        words += _with_spaces(characters, kept.tolist(), space).split()
         chances += chance[kept].tolist()
     return " ".join(words), fmean(chances) if words else 0.0
 
 
 def has_case(character: str) -> bool:
     return character.islower() or character.isupper()
+
+
+def _with_spaces(characters: list[str], steps: list[int], space: Array) -> str:
+    """`steps` are those of the characters. Only the few with some chance of a space are visited."""
+    [likely] = (space >= _LEAST_SPACE).nonzero()
+    gaps: dict[int, float] = {}  # by the character that follows
+    for step, chance in zip(likely.tolist(), space[likely].tolist(), strict=True):
+        if (at := bisect_left(steps, step)) == len(steps):
+            break
+        if steps[at] != step:
+            gaps[at] = max(chance, gaps.get(at, 0))
+        elif chance > _SPACE_FOR_A_MARK.get(characters[at], 1):
+            characters[at] = " "
+    for at, gap in gaps.items():
+        if at and gap > _least_space(characters[at - 1], characters[at]):
+            characters[at - 1] += " "
+    return "".join(characters)
 
 
 def _empty_places(letters: Array, steps: int) -> Array:
