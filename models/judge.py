@@ -2,8 +2,9 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import to_json
@@ -36,9 +37,13 @@ _QUOTED_BYTES = 200_000  # for the words and the moderators' labels in `parts` a
 _MOST_EVIDENCE = 24
 _NOTHING = Assessment()
 _NO_IMAGE = dict.fromkeys(["sha256", "pdq", "pdq_quality", "picture_embedding"])
+_NO_POST = vars(Envelope(id="")) | {"verdict_id": "", "judged_at": datetime.fromtimestamp(0, UTC)}
+
+_Decided = TypeVar("_Decided", Part, Verdict)
 
 
-class Judged(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Judged:
     """A part or a caption with its own decision, and what a verdict takes from it if it decides."""
 
     part: Part
@@ -48,6 +53,31 @@ class Judged(NamedTuple):
     # With these two, `Judge.part` can be asked again when the bank has changed.
     overlay: str | None
     result: Assessment | BadPost  # `found`, before any second opinion
+
+
+class Combined(NamedTuple):
+    """All of a verdict that is the same for every post with these parts and this caption."""
+
+    verdict: Verdict
+    sha256: str | None  # of the worst part, which the verdict may leave out
+
+    def for_post(self, envelope: Envelope, holds: Callable[[bool], bool]) -> Verdict:
+        verdict = self.verdict
+        if holds(verdict.decision == "block" and verdict.reasons != [BANK_REASONS["block"]]):
+            parts, caption = (
+                [*map(_held, verdict.parts)],
+                verdict.caption and _held(verdict.caption),
+            )
+            verdict = _held(verdict).model_copy(update={"parts": parts, "caption": caption})
+        # A topic that is deleted and made again gives other posts the same source.
+        post = f"{envelope.source}\n{envelope.id}" if envelope.source else envelope.id
+        identity = f"{post}\n{self.sha256}\n{verdict.decision}"
+        entries = [*verdict.parts, verdict.caption] if verdict.caption else verdict.parts
+        if len(entries) > 1:
+            identity += "".join(f"\n{entry.sha256}\n{entry.decision}" for entry in entries)
+        verdict_id = hashlib.sha256(identity.encode()).hexdigest()[:32]
+        own = {"verdict_id": verdict_id, "judged_at": datetime.now(UTC)}
+        return verdict.model_copy(update=vars(envelope) | own)
 
 
 class Judge(BaseModel):
@@ -129,9 +159,9 @@ class Judge(BaseModel):
             return []
         return [
             span
-            for part, found, judge, *_ in parts
-            if part.sha256 and not judge.policy.flags(found)
-            for span in caption.spans(part.sha256, found.text)
+            for each in parts
+            if each.part.sha256 and not each.judge.policy.flags(each.found)
+            for span in caption.spans(each.part.sha256, each.found.text)
         ]
 
     def caption(
@@ -165,20 +195,24 @@ class Judge(BaseModel):
 
         `holds` is told whether the model blocks, and may turn that into review.
         """
+        return self.combined(parts, caption, unexamined, otherwise).for_post(envelope, holds)
+
+    def combined(
+        self,
+        parts: Sequence[Judged],
+        caption: Judged | None,
+        unexamined: Sequence[str],
+        otherwise: Assessment | BadPost = _NOTHING,
+    ) -> Combined:
         judged = [*parts, caption] if caption else [*parts] or [self.part(None, None, otherwise)]
-        worst_first = [0]
-        if len(judged) > 1:
-            worst_first = sorted(range(len(judged)), key=lambda at: _rank(judged[at]), reverse=True)
-        part, found, judge, *_ = judged[worst_first[0]]
+        worst_first = sorted(range(len(judged)), key=lambda at: _rank(judged[at]), reverse=True)
+        worst = judged[worst_first[0]]
+        part, found = worst.part, worst.found
         decision, reasons = part.decision, part.reasons
         if unexamined:
             decision, reasons = self._with_unexamined(decision, reasons, unexamined)
         a_part_decides = decision == part.decision
-        entries = [each.part for each in judged]
-        if holds(decision == "block" and reasons != [BANK_REASONS["block"]]):
-            decision, reasons = "review", [*reasons, BLOCK_HELD]
-            entries = [_held(entry) for entry in entries]
-        entries = [_within(entry, _QUOTED_BYTES // len(entries)) for entry in entries]
+        entries = [_within(each.part, _QUOTED_BYTES // len(judged)) for each in judged]
         evidence = [
             Evidence(
                 score=name,
@@ -190,17 +224,10 @@ class Judge(BaseModel):
             if judged[at].part.decision in FLAGGED or (at == worst_first[0] and part.match)
             for name in judged[at].judge.policy.flags(judged[at].found)
         ]
-        # A topic that is deleted and made again gives other posts the same source.
-        post = f"{envelope.source}\n{envelope.id}" if envelope.source else envelope.id
-        identity = f"{post}\n{part.sha256}\n{decision}"
-        if len(entries) > 1:
-            identity += "".join(f"\n{entry.sha256}\n{entry.decision}" for entry in entries)
         if not a_part_decides:  # sent back as feedback, the verdict must not block a harmless image
             part = part.model_copy(update=_NO_IMAGE)
-        return Verdict(
-            id=envelope.id,
-            post_id=envelope.post_id,
-            verdict_id=hashlib.sha256(identity.encode()).hexdigest()[:32],
+        verdict = Verdict(
+            **_NO_POST,
             decision=decision,
             reasons=reasons,
             risk=part.risk,
@@ -226,13 +253,10 @@ class Judge(BaseModel):
             part=worst_first[0] if a_part_decides and worst_first[0] < len(parts) else None,
             parts=entries[: len(parts)],
             caption=entries[-1] if caption else None,
-            model=judge.model,
+            model=worst.judge.model,
             cached=all(each.cached for each in judged),
-            posted_at=envelope.posted_at,
-            judged_at=datetime.now(UTC),
-            source=envelope.source,
-            metadata=envelope.metadata,
         )
+        return Combined(verdict, worst.part.sha256)
 
     def _with_span(self, own: Assessment, span: Assessment) -> Assessment:
         names = [n for n in self.policy.flags(span) if span.scores[n] > own.scores.get(n, 0)]
@@ -278,10 +302,10 @@ def _unanswered(parts: Sequence[Part]) -> SecondOpinion | None:
     return None
 
 
-def _held(part: Part) -> Part:
-    if part.decision != "block":
-        return part
-    return part.model_copy(update={"decision": "review", "reasons": [*part.reasons, BLOCK_HELD]})
+def _held(it: _Decided) -> _Decided:
+    if it.decision != "block":
+        return it
+    return it.model_copy(update={"decision": "review", "reasons": [*it.reasons, BLOCK_HELD]})
 
 
 def _within(part: Part, share: int) -> Part:

@@ -38,7 +38,9 @@ def check_text(text: str) -> None:
 
 
 def visible(text: str | None) -> str | None:
-    text = (text or "").encode(errors="replace").decode().strip()
+    if not text:
+        return None
+    text = text.encode(errors="replace").decode().strip()
     return text if any(c.isprintable() and not c.isspace() for c in text) else None
 
 

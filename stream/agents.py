@@ -6,7 +6,7 @@ Moderators' decisions come another way, so that they never wait behind posts: `b
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
@@ -16,28 +16,27 @@ from mode import CrashingSupervisor
 
 from memetag.models.errors import BadPost, SetupError
 from memetag.models.judge import Judged
-from memetag.models.opinion.adviser import Asked
-from memetag.models.opinion.opinions import Opinion
+from memetag.models.opinion.opinions import Opinion, with_opinions
 from memetag.models.post import Content
 from memetag.models.verdict import Verdict
 from memetag.stream import metrics
 from memetag.stream.block_guard import BlockGuard
 from memetag.stream.cases.changes import LoggedReplica
 from memetag.stream.cases.publisher import Decided, Publisher
-from memetag.stream.inference.assessor import Assessed, Assessor
+from memetag.stream.inference.assessor import Assessor
 from memetag.stream.inference.batching import Slot
 from memetag.stream.kafka.consumer import App, Delivery
 from memetag.stream.kafka.ledger import Partition, Shares, Ticket
 from memetag.stream.kafka.outbox import Outbox
-from memetag.stream.parts import Examined, Parts, Piece
-from memetag.stream.second_opinion import SecondOpinions, answered, is_done, unloaded
+from memetag.stream.parts import Examined, Parts, Piece, judged_part
+from memetag.stream.reposts import Repost, Reposts
+from memetag.stream.second_opinion import Answers, SecondOpinions, unloaded
 from memetag.stream.settings import WorkerSettings
 from memetag.stream.wire.links import CROWDED, Links, postponed
 from memetag.stream.wire.parser import Link, ParsedPost, Parser
 from memetag.stream.wire.records import History, Record
 
 _OPEN_RECORDS = 1024
-_REPOSTS_REMEMBERED = 1024
 _SCHEMA_RETRY_SECONDS = 1
 _NOT_RETRIED = BadPost("url_unavailable", "The download failed; the post is too large to retry.")
 
@@ -85,9 +84,9 @@ class Posts:
         records, retries = max(_OPEN_RECORDS, 2 * parts.slots), self.settings.retries
         self.shares = Shares(records=records, total_bytes=parts.total_bytes, retries_topic=retries)
         self._in_order: defaultdict[Partition, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._answered: list[tuple[Decided, Ticket]] = []  # reposts, on their way out
+        self._reposts = Reposts(self._inference, self.replica, self._guard.holds)
+        self._leaving: dict[Answers | None, list[Repost]] = {}  # by what they wait for
         self._in_hand: set[asyncio.Task[object]] = set()
-        self._reposted: dict[tuple[str | None, str | None], Judged] = {}
 
     async def moderate(
         self, post: ParsedPost, ticket: Ticket, begun: Sequence[asyncio.Task[Examined]]
@@ -112,7 +111,8 @@ class Posts:
         # If in doubt, ask the large model. The post waits for it without its images.
         if self._opinions and (asked := await self._opinions.ask(post, parts, caption)):
             post = unloaded(post)
-            parts, caption = await self._opinions.wait(asked, post, ticket, parts, caption)
+            answers = self._opinions.wait(asked, post, ticket, parts, caption)
+            parts, caption = with_opinions(parts, caption, await answers)
 
         # Combine: the worst decides.
         verdict = self._verdict(post, parts, caption)
@@ -141,18 +141,13 @@ class Posts:
                 posts.append((parsed, _inline(parsed), ticket))
             keys = [image.key for _, images, _ in posts for image in images]
             stored = await self.assessor.stored(keys) if len(keys) > 1 else {}
-            answers = await self._opinions.stored(stored) if self._opinions else {}
-            reposts: list[tuple[Decided, Ticket]] = []
+            known = await self._opinions.stored(stored) if self._opinions else {}
             for post, images, ticket in posts:
                 if ledger.closed:
                     return
-                parts = self._repost(images, stored)
-                if parts and (decided := self._decide_repost(post, ticket, parts, answers)):
-                    reposts.append((decided, ticket))
-                if reposts and (not parts or ticket is posts[-1][-1]):
-                    self._start(self._publish_reposts(reposts))
-                    reposts = []
-                if not parts:
+                if parts := self._reposts.parts(images, stored):
+                    self._repost(post, ticket, parts, known)
+                else:
                     await self._begin(post, ticket)
         ledger.admitting[partition] -= 1
 
@@ -184,42 +179,30 @@ class Posts:
         await asyncio.sleep(_SCHEMA_RETRY_SECONDS)
         return None
 
-    def _repost(self, images: list[Content], stored: Mapping[str, Assessed]) -> list[Judged]:
-        """A post's parts, if none of them needs the bundle's models."""
-        parts = []
-        for content in images:
-            known = stored.get(content.key)
-            if not known or known.bundle is not self._inference.current:
-                return []
-            if self.replica.completions(content.sha256, known.result):
-                return []
-            parts.append(self._part(known, content.sha256, content.overlay_text))
-        return parts
-
-    def _decide_repost(
-        self, post: ParsedPost, ticket: Ticket, parts: list[Judged], answers: Mapping[str, Opinion]
-    ) -> Decided | None:
-        """None if it is left to wait for a second opinion."""
-        position = self.replica.position
-        if self._opinions and (asked := self._opinions.ask_again(post, parts, answers)):
-            if not is_done(asked):
-                self._start(self._await_repost(unloaded(post), ticket, parts, asked, position))
-                return None
-            parts = answered(parts, asked)
-        return Decided(self._verdict(post, parts, None), post, parts, None, position)
-
-    async def _await_repost(
-        self, post: ParsedPost, ticket: Ticket, parts: list[Judged], asked: Asked, position: int
+    def _repost(
+        self, post: ParsedPost, ticket: Ticket, parts: tuple[Judged, ...], known: dict[str, Opinion]
     ) -> None:
-        """Copies of a meme wake together, and the first of them publishes all."""
-        assert self._opinions
-        parts, _ = await self._opinions.wait(asked, post, ticket, parts, None)
-        decided = Decided(self._verdict(post, parts, None), post, parts, None, position)
-        self._answered.append((decided, ticket))
-        await asyncio.sleep(0)
-        together, self._answered = self._answered, []
-        if together:
-            await self._publish_reposts(together)
+        """It goes out with the others that are ready, or that wait for the same second opinion."""
+        answers = None
+        if self._opinions and (asked := self._opinions.ask_again(post, parts, known)):
+            answers = self._opinions.wait(asked, post, ticket, parts, None)
+        if awaited := answers if answers and not answers.done() else None:
+            post = unloaded(post)
+        if awaited not in self._leaving:
+            self._leaving[awaited] = []
+            self._start(self._publish_reposts(awaited))
+        self._leaving[awaited].append(Repost(post, ticket, parts, answers, self.replica.position))
+
+    async def _publish_reposts(self, awaited: Answers | None) -> None:
+        try:
+            if awaited:
+                await awaited
+        finally:
+            reposts = self._leaving.pop(awaited)
+        metrics.CACHE.labels("scores").inc(sum(len(each.parts) for each in reposts))
+        await self.publisher.publish([*map(self._reposts.decided, reposts)])
+        for each in reposts:
+            each.ticket.ledger.finish(each.ticket)
 
     async def _begin(self, post: ParsedPost, ticket: Ticket) -> None:
         begun = []
@@ -249,13 +232,13 @@ class Posts:
     async def _judge(
         self, post: ParsedPost, ticket: Ticket, examined: Sequence[Examined]
     ) -> tuple[list[Judged], Judged | None]:
-        images = examined[: len(post.parts)]
-        parts = [self._part(each.assessed, each.sha256, each.overlay_text) for each in images]
+        images, bank = examined[: len(post.parts)], self.replica.bank
+        parts = [judged_part(e.assessed, e.sha256, e.overlay_text, bank) for e in images]
         if not post.caption:
             return parts, None
         own = examined[-1].assessed
         if isinstance(post.caption, BadPost):
-            return parts, self._part(own, None, None)
+            return parts, judged_part(own, None, None, bank)
         judge = own.bundle.judge
         spans = [
             self._examine(span, post, ticket, await self._parts.slot_for(span, ticket))
@@ -264,20 +247,7 @@ class Posts:
         found = [own, *[(await span).assessed for span in spans]]
         judged = partial(judge.caption, cached=all(each.cached for each in found))
         results = [each.result for each in found]
-        return parts, judged(post.caption, results, parts, bank=self.replica.bank.match)
-
-    def _part(self, assessed: Assessed, sha256: str | None, overlay_text: str | None) -> Judged:
-        judge, result = assessed.bundle.judge, assessed.result
-        match = self.replica.bank.match(sha256, result, overlay_text)
-        if not assessed.cached:
-            return judge.part(sha256, overlay_text, result, match=match)
-        # What is going round gets the same result again and again, and then the same decision.
-        last = self._reposted.get(key := (sha256, overlay_text))
-        if not (last and last.found is result and last.judge is judge and last.part.match == match):
-            if len(self._reposted) >= _REPOSTS_REMEMBERED:
-                self._reposted.clear()
-            last = self._reposted[key] = judge.part(*key, result, cached=True, match=match)
-        return last
+        return parts, judged(post.caption, results, parts, bank=bank.match)
 
     def _verdict(
         self, post: ParsedPost, parts: Sequence[Judged], caption: Judged | None
@@ -309,12 +279,6 @@ class Posts:
             revising = decided.verdict.model_copy(update={"revises": announced})
             decided = decided._replace(verdict=revising)
         await self.publisher.publish([decided])
-
-    async def _publish_reposts(self, judged: Sequence[tuple[Decided, Ticket]]) -> None:
-        metrics.CACHE.labels("scores").inc(sum(len(decided.parts) for decided, _ in judged))
-        await self.publisher.publish([decided for decided, _ in judged])
-        for _, ticket in judged:
-            ticket.ledger.finish(ticket)
 
 
 def _inline(post: ParsedPost) -> list[Content]:

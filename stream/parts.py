@@ -15,8 +15,10 @@ from typing import Literal
 from weakref import WeakValueDictionary
 
 from memetag.models.assessment import Assessment
+from memetag.models.bank.bank import Bank
 from memetag.models.captions import Caption
 from memetag.models.errors import BadPost
+from memetag.models.judge import Judged
 from memetag.models.post import MAX_IMAGE_BYTES, MAX_PARTS, Content, content_key
 from memetag.stream import metrics
 from memetag.stream.bank.replica import Replica
@@ -191,6 +193,13 @@ class Parts:
 
     def _failed(self, code: str, message: str) -> Assessed:
         return Assessed(self._inference.current, BadPost(code, message))
+
+
+def judged_part(assessed: Assessed, sha256: str | None, overlay: str | None, bank: Bank) -> Judged:
+    """Match it against the bank, and apply the policy of the bundle that assessed it."""
+    judge, result = assessed.bundle.judge, assessed.result
+    match = bank.match(sha256, result, overlay)
+    return judge.part(sha256, overlay, result, cached=assessed.cached, match=match)
 
 
 def _size(content: Content | Caption) -> int:

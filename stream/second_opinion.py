@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from cachetools import TTLCache
 from pydantic_core import to_json
@@ -10,9 +11,10 @@ from pydantic_core import to_json
 from memetag.models.assessment import Assessment
 from memetag.models.judge import Judged
 from memetag.models.opinion.adviser import Adviser, Asked
-from memetag.models.opinion.doubts import Doubts, key_of
-from memetag.models.opinion.opinions import Opinion, with_opinions
+from memetag.models.opinion.doubts import WINDOW, Doubts, key_of
+from memetag.models.opinion.opinions import Opinion
 from memetag.models.post import Content, Source
+from memetag.models.verdict import OpinionStatus
 from memetag.stream import metrics
 from memetag.stream.inference.assessor import Assessed, Assessor
 from memetag.stream.inference.cache import Cache
@@ -26,6 +28,19 @@ _BYTES_FOR_A_PART = 16 * 2**10  # beside its words
 _DOWNLOADED_BYTES, _DOWNLOADED_SECONDS = 64 * 2**20, 120
 _REDIS_CONNECTIONS = 4
 
+Answers = asyncio.Future[dict[int, Opinion]]  # by `Question.at`
+_Requests = tuple[tuple[int, asyncio.Future[Opinion]], ...]
+
+
+@dataclass
+class _Wait:
+    """The posts that wait for the same requests."""
+
+    answers: Answers
+    drain: asyncio.Future[None]
+    posts: int = 0
+    size: int = 0
+
 
 class SecondOpinions:
     def __init__(self, settings: WorkerSettings, assessor: Assessor) -> None:
@@ -37,9 +52,10 @@ class SecondOpinions:
         self._downloaded: TTLCache[tuple[Source, str | None], bytes] = TTLCache(
             _DOWNLOADED_BYTES, _DOWNLOADED_SECONDS, getsizeof=len
         )
-        self._waits: set[asyncio.Future[None]] = set()
+        self._questions_again = lru_cache(WINDOW)(self._doubts.questions)
+        self._waits: dict[_Requests, _Wait] = {}
         self._waiting_bytes = 0
-        metrics.OPINIONS_WAITING.set_function(lambda: len(self._waits))
+        metrics.OPINIONS_WAITING.set_function(lambda: sum(w.posts for w in self._waits.values()))
 
     def keep(self, record: Record, content: Content) -> None:
         """A link's image, from when its slot is given back until the rest of its post is judged."""
@@ -52,11 +68,11 @@ class SecondOpinions:
         return await self._adviser.stored(keys)
 
     def ask_again(
-        self, post: ParsedPost, parts: Sequence[Judged], stored: Mapping[str, Opinion]
+        self, post: ParsedPost, parts: tuple[Judged, ...], stored: Mapping[str, Opinion]
     ) -> Asked:
         """As `ask`, for a repost with no links and no caption."""
         images = [piece.image if isinstance(piece, Content) else None for piece in post.parts]
-        return self._adviser.begin_with(stored, self._doubts.questions(parts, None), images)
+        return self._adviser.begin_with(stored, self._questions_again(parts, None), images)
 
     async def ask(self, post: ParsedPost, parts: Sequence[Judged], caption: Judged | None) -> Asked:
         """It does not wait for the endpoint. Empty if the post is not in doubt."""
@@ -68,35 +84,47 @@ class SecondOpinions:
         ]
         return await self._adviser.begin(self._doubts.questions(parts, caption), images)
 
-    async def wait(
+    def wait(
         self,
         asked: Asked,
         post: ParsedPost,
         ticket: Ticket,
         parts: Sequence[Judged],
         caption: Judged | None,
-    ) -> tuple[list[Judged], Judged | None]:
-        """Until the answers or their deadline come, or a drain does. Give it a post `unloaded`."""
+    ) -> Answers:
+        """Done when the answers or their deadline come, or a drain does. Copies share it."""
+        requests, loop = tuple(asked.items()), asyncio.get_running_loop()
         size = _size(post, [*parts, caption] if caption else parts)
         fits = self._waiting_bytes + size <= WAITING_BYTES
-        if fits and not ticket.ledger.closed and not is_done(asked):
-            ticket.ledger.set_aside(ticket)
-            self._waits.add(drain := asyncio.get_running_loop().create_future())
-            self._waiting_bytes += size
-            try:
-                while not drain.done() and (left := [f for f in asked.values() if not f.done()]):
-                    await asyncio.wait([drain, *left], return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                self._waiting_bytes -= size
-                self._waits.discard(drain)
-        late = self._adviser.without_answer("interrupted" if fits else "busy")
-        opinions = {at: each.result() if each.done() else late for at, each in asked.items()}
-        return with_opinions(parts, caption, opinions)
+        if not fits or ticket.ledger.closed or all(each.done() for each in asked.values()):
+            answers: Answers = loop.create_future()
+            answers.set_result(self._so_far(asked, "interrupted" if fits else "busy"))
+            return answers
+        if not (wait := self._waits.get(requests)):
+            drain = loop.create_future()
+            wait = self._waits[requests] = _Wait(loop.create_task(self._wait(asked, drain)), drain)
+        ticket.ledger.set_aside(ticket)
+        wait.posts += 1
+        wait.size += size
+        self._waiting_bytes += size
+        return wait.answers
 
     def interrupt(self) -> None:
         """A rebalance stops every post until those in hand are done."""
-        while self._waits:
-            self._waits.pop().set_result(None)
+        for wait in self._waits.values():
+            wait.drain.cancel()
+
+    async def _wait(self, asked: Asked, drain: asyncio.Future[None]) -> dict[int, Opinion]:
+        try:
+            while not drain.done() and (left := [f for f in asked.values() if not f.done()]):
+                await asyncio.wait([drain, *left], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            self._waiting_bytes -= self._waits.pop(tuple(asked.items())).size
+        return self._so_far(asked, "interrupted")
+
+    def _so_far(self, asked: Asked, otherwise: OpinionStatus) -> dict[int, Opinion]:
+        late = self._adviser.without_answer
+        return {at: each.result() if each.done() else late(otherwise) for at, each in asked.items()}
 
 
 class _InRedis:
@@ -107,7 +135,7 @@ class _InRedis:
     async def opinions(self, asker: str, keys: Sequence[str]) -> dict[str, Opinion]:
         names = {_name(asker, key): key for key in keys}
         async with self._connections:
-            found = await self._cache.read(list(names), Opinion.model_validate_json)
+            found = await self._cache.read(list(names), _opinion)
         return {names[name]: opinion for name, opinion in found.items()}
 
     async def put_opinion(self, asker: str, key: str, opinion: Opinion) -> None:
@@ -119,13 +147,9 @@ def _name(asker: str, key: str) -> str:
     return f"memetag:opinions:{asker}:{key}"
 
 
-def is_done(asked: Asked) -> bool:
-    return all(each.done() for each in asked.values())
-
-
-def answered(parts: Sequence[Judged], asked: Asked) -> list[Judged]:
-    """For a repost whose opinions are done."""
-    return with_opinions(parts, None, {at: each.result() for at, each in asked.items()})[0]
+@lru_cache(maxsize=WINDOW)  # for reposts
+def _opinion(value: bytes) -> Opinion:
+    return Opinion.model_validate_json(value)
 
 
 def unloaded(post: ParsedPost) -> ParsedPost:

@@ -81,6 +81,7 @@ class Bank:
         self._incomplete: set[bytes] = set()  # those of them that their image can add to
         self._index = Index() if indexed else None
         self._nearest = lru_cache(_REMEMBERED)(self._search)
+        self.version = 0  # while it stays the same, so does every match
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -116,6 +117,7 @@ class Bank:
             if entry.is_incomplete:
                 self._incomplete.add(key)
         self._nearest.cache_clear()
+        self.version += 1
 
     def remove(self, key: str) -> bool:
         """Whether there was such an entry."""
@@ -132,6 +134,7 @@ class Bank:
             if not self._captions[image]:
                 del self._captions[image]
         self._nearest.cache_clear()
+        self.version += 1
         return True
 
     def settle(self) -> None:

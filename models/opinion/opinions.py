@@ -1,6 +1,7 @@
 """An opinion, and what it does to a verdict."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from pydantic import BaseModel
 
@@ -45,7 +46,7 @@ def _with_opinion(judged: Judged, opinion: Opinion) -> Judged:
     category = answer.category if answer else None
     told = SecondOpinion(status=opinion.status, category=category, model=opinion.model)
     if not answer:
-        return judged._replace(part=part.model_copy(update={"second_opinion": told}))
+        return replace(judged, part=part.model_copy(update={"second_opinion": told}))
     found = counted(judged.found, answer, judge.policy)
     decision, reasons = judge.policy.decide(found)
     changes = {
@@ -56,4 +57,4 @@ def _with_opinion(judged: Judged, opinion: Opinion) -> Judged:
         "second_opinion": told,
         "explanation": (answer.reason or None) if judge.with_text else None,
     }
-    return judged._replace(part=part.model_copy(update=changes), found=found)
+    return replace(judged, part=part.model_copy(update=changes), found=found)

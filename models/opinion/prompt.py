@@ -46,7 +46,7 @@ _INERT = {ord(c): f"\\u{ord(c):04x}" for c in "<>[]"}
 _WRAPPED = re.compile(r"\s*(?:<think>.*?</think>\s*)?(?:```(?:json)?)?(.*)", re.DOTALL)
 
 
-class Answer(BaseModel, strict=True):
+class Answer(BaseModel, frozen=True, strict=True):
     reason: str
     category: Category
     chance: float = Field(ge=0, le=1)

@@ -9,9 +9,12 @@ from memetag.models.verdict import BLOCK_HELD, FLAGGED, Verdict
 from memetag.stream.cases.cases import Cases
 from memetag.stream.cases.changes import LoggedReplica
 from memetag.stream.cases.findings import Finding, Kept, Standing
+from memetag.stream.cases.remembered import remembered
 from memetag.stream.cases.window import Line, messages
 from memetag.stream.kafka.outbox import Outbox
 from memetag.stream.wire.parser import ParsedPost
+
+_finding = remembered(Finding.of)
 
 
 class Decided(NamedTuple):
@@ -48,7 +51,7 @@ def _kept(decided: Decided) -> Kept:
     return Kept(
         envelope=post.envelope,
         trace=[(name, value.decode()) for name, value in post.record.trace if value],
-        parts=[Finding.of(part) for part in parts],
+        parts=[_finding(part) for part in parts],
         caption=Finding.of(caption) if caption else None,
         unexamined=post.unexamined,
         block_held=BLOCK_HELD in verdict.reasons,
