@@ -21,8 +21,8 @@ from memetag.models.job import Job, Outcome
 from memetag.models.judge import Judge, Judged
 from memetag.models.ocr.reader import Ocr
 from memetag.models.post import Content
+from memetag.models.proof import proven_runtime
 from memetag.models.runtime.device import Runtime, fingerprint
-from memetag.models.runtime.processes import share_of
 from memetag.models.settings import ModelSettings
 
 _LONGEST_EVIDENCE = 400  # characters
@@ -78,9 +78,7 @@ class Pipeline:
         """If `shared`, the caller starts the other `runtime.processes`."""
         bundle = chosen_bundle(settings)
         judge = Judge.of(bundle, settings)
-        runtime = Runtime.choose(settings)
-        if shared:
-            runtime = share_of(runtime, settings.processes)
+        runtime = proven_runtime(settings, bundle, settings.processes if shared else 1)
         return cls(bundle, runtime, judge, settings.gate_sample_rate)
 
     def encoders(self, *needs: Needs) -> list[Encoder]:

@@ -7,10 +7,7 @@ from pathlib import Path
 from memetag.models.bundles.bundle import Bundle, check_destination
 from memetag.models.detectors import load_detector
 from memetag.models.errors import DataError
-from memetag.models.judge import Judge
-from memetag.models.pipeline import Pipeline
-from memetag.models.runtime.device import Runtime
-from memetag.models.settings import ModelSettings
+from memetag.models.proof import proven_runtime
 from memetag.trainer.afresh import Afresh, Ordinary
 from memetag.trainer.data.datasets import read_datasets
 from memetag.trainer.data.examples import Example
@@ -41,7 +38,7 @@ def train(
     _check_sources("--ordinary", sources, "rows", examples)
     texts = [example for example in examples if example.split == "val" and not example.image]
     _check_sources("--typed", settings.typed_sources, "validation texts", texts)
-    sampler = Sampler.load(Runtime.choose(settings), progress)
+    sampler = Sampler.load(proven_runtime(settings, base), progress)
     examples = training_rows(examples, base, sampler)
     rate = settings.false_positive_rate
     if base and not settings.trains_afresh:
@@ -54,7 +51,7 @@ def train(
     if rate and new:
         bundle = with_thresholds(bundle, new, _scores_of(ordinary, sources, bundle, sampler), rate)
     if typed := [e for e in texts if e.source in settings.typed_sources and e.harmful is False]:
-        pipeline = _pipeline(bundle, sampler)
+        pipeline = sampler.pipeline(bundle)
         found = [pipeline.assess_words(example.text or "").scores for example in typed]
         bundle = with_caption_calibrations(bundle, found, rate or FALSE_POSITIVE_RATE)
     bundle.save(out, model_card(bundle, base))
@@ -104,13 +101,9 @@ def _scores_of(
     if not known:
         have = ", ".join(sorted({example.source for example, _ in ordinary})) or "no source"
         raise DataError(f"Thresholds need harmless rows, which {have} has: check --ordinary.")
-    pipeline = _pipeline(bundle, sampler)
+    pipeline = sampler.pipeline(bundle)
     rows = judge_examples([e for e, _ in known.values()], pipeline, sampler.progress)
     return [row.assessment.scores | known[row.example.where][1] for row in rows]
-
-
-def _pipeline(bundle: Bundle, sampler: Sampler) -> Pipeline:
-    return Pipeline(bundle, sampler.runtime, Judge.of(bundle, ModelSettings.model_construct()))
 
 
 def _assembled(name: str, fitted: Sequence[Fitted], base: Bundle | None) -> Bundle:

@@ -5,7 +5,7 @@ Here its weights are taken out of 8 bits, and the activations never go into them
 """
 
 import logging
-from collections.abc import Iterable
+import math
 
 import numpy as np
 import onnx
@@ -38,10 +38,10 @@ def batched_layers(layers: bytes, window: int, example: Array, runtime: Runtime)
     if not cosine >= _FAITHFUL:
         log.warning("The text model stays on the CPU: its layers are not laid out as BERT's are.")
         return plain
-    lengths = {-(-window // share) for share in (1, 2, 4)}
+    lengths = (math.ceil(window / share) for share in (1, 2, 4))
     shapes: dict[Shape, int] = {(n, width): max(1, _TOKENS_IN_A_BATCH // n) for n in lengths}
     bert.to(runtime.device, precision(runtime))
-    return BatchedNetwork(bert, runtime, dict(sorted(shapes.items(), reverse=True)), torch.float32)
+    return BatchedNetwork(bert, runtime, shapes, torch.float32)
 
 
 class _Graph:
@@ -98,7 +98,9 @@ class _Graph:
 
 
 class _Block(nn.Module):
-    def __init__(self, graph: _Graph, softmax: NodeProto, gelu: NodeProto, norms: list[NodeProto]):
+    def __init__(
+        self, graph: _Graph, softmax: NodeProto, gelu: NodeProto, *norms: NodeProto
+    ) -> None:
         super().__init__()
         query, key = graph.before(softmax.input[0], "MatMul").input
         value = graph.after(softmax, "MatMul").input[1]
@@ -113,8 +115,8 @@ class _Block(nn.Module):
         query, key, value = heads.permute(2, 0, 3, 1, 4)
         seen = functional.scaled_dot_product_attention(query, key, value, visible)
         x = self.first_norm(x + self.merge(seen.transpose(1, 2).flatten(2)))
-        x = self.second_norm(x + self.narrow(functional.gelu(self.widen(x))))
-        return x
+        output: Tensor = self.second_norm(x + self.narrow(functional.gelu(self.widen(x))))
+        return output
 
 
 class _Bert(nn.Module):
@@ -124,10 +126,10 @@ class _Bert(nn.Module):
         super().__init__()
         first, *norms = graph.every("LayerNormalization")
         self.norm = graph.norm(first)
-        blocks: Iterable[tuple[NodeProto, ...]] = zip(
+        blocks = zip(
             graph.every("Softmax"), graph.every("Gelu"), norms[::2], norms[1::2], strict=True
         )
-        self.blocks = nn.ModuleList(_Block(graph, s, g, norms) for s, g, *norms in blocks)
+        self.blocks = nn.ModuleList(_Block(graph, *nodes) for nodes in blocks)
         nothing = np.zeros((window, width), np.float32)
         self.register_buffer("positions", graph.value(first.input[0], nothing))
 

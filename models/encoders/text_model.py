@@ -53,11 +53,11 @@ class TextModel:
 
     @classmethod
     def load(cls, spec: TextModelSpec, files: Mapping[str, bytes], runtime: Runtime) -> "TextModel":
-        return cls._load(spec, files[spec.layers], runtime)
+        return cls.of_layers(spec, files[spec.layers], runtime)
 
     @classmethod
     @lru_cache(maxsize=2)  # a bundle's detectors share it, and so do its refreshed successors
-    def _load(cls, spec: TextModelSpec, layers: bytes, runtime: Runtime) -> Self:
+    def of_layers(cls, spec: TextModelSpec, layers: bytes, runtime: Runtime) -> Self:
         base = fingerprint(spec.weights_sha256, spec.tokenizer_sha256)
         folder = runtime.converted(f"embeddings-{base}", lambda folder: _convert(spec, folder))
         table = np.load(folder / _TABLE, mmap_mode="r")

@@ -16,7 +16,6 @@ _FILES = {
 }
 _CONVERSION = 6  # raise it when conversion.py changes
 _SURE_LOGIT = 19  # from here, the rare symbols have under 1% of the chance in 999 steps of 1,000
-_GPU_STEP = 128  # pixels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +25,7 @@ class OcrNetworks:
     recogniser: Network
     classifier: Network  # (48, 192, 3) -> (2,): the chances of upright and upside down
     symbols: list[str]  # the first is CTC's blank
-    width_step: int  # lines are padded to a multiple of it, so that a GPU finds equal shapes
+    width_step: int  # lines are padded to a multiple of it, which is the recogniser's stride
     fingerprint: str
 
     @classmethod
@@ -38,7 +37,7 @@ class OcrNetworks:
         return cls(
             **{role: _network(folder, role, runtime) for role in _FILES},
             symbols=["", *characters, " "],
-            width_step=_GPU_STEP if runtime.batched else 8,
+            width_step=8,
             fingerprint=fingerprint(name, runtime.device, runtime.batched),
         )
 

@@ -2,11 +2,13 @@
 
 import ctypes
 import hashlib
+import logging
 import os
 import shutil
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
 
@@ -15,6 +17,8 @@ from joblib import cpu_count
 
 from memetag.models.errors import SetupError
 from memetag.models.settings import RuntimeSettings
+
+log = logging.getLogger(__name__)
 
 # Threads spend most of their time waiting for the card, and each one waiting fills a batch.
 _THREADS_FOR_EACH_CORE_ON_A_GPU = 4
@@ -32,9 +36,13 @@ class Runtime:
 
     @classmethod
     def choose(cls, settings: RuntimeSettings) -> Self:
-        gpu = settings.device != "cpu" and _has_a_card()
+        """A card is taken on trust here. `proof.proven_runtime` checks it."""
+        driver = settings.device != "cpu" and _has_a_driver()
+        gpu = driver and _torch_sees_a_card()
         if settings.device == "cuda" and not gpu:
             raise SetupError("torch sees no CUDA card: check the driver, or use --device cpu.")
+        if driver and not gpu:
+            log.warning("Running on the CPU: NVIDIA's driver is here, but torch sees no card.")
         cores = cpu_count()  # within a container's quota
         return cls(
             device="cuda" if gpu else "cpu",
@@ -65,10 +73,17 @@ class Runtime:
         return folder
 
 
-def _has_a_card() -> bool:
+def _has_a_driver() -> bool:
+    """Asked first, since importing torch takes seconds."""
     try:
-        ctypes.CDLL("libcuda.so.1")  # NVIDIA's driver: without it, torch's seconds are saved
+        ctypes.CDLL("libcuda.so.1")
     except OSError:
+        return False
+    return True
+
+
+def _torch_sees_a_card() -> bool:
+    if not find_spec("torch"):
         return False
     import torch
 

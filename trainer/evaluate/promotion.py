@@ -14,7 +14,7 @@ from memetag.models.bundles.registry import Registry
 from memetag.models.errors import BundleError, DataError, SetupError
 from memetag.models.judge import Judge
 from memetag.models.pipeline import Pipeline
-from memetag.models.runtime.device import Runtime
+from memetag.models.proof import proven_runtime
 from memetag.models.settings import ModelSettings
 from memetag.trainer.data.examples import Example
 from memetag.trainer.data.samples import Progress
@@ -106,7 +106,7 @@ def promote(
         raise SetupError("Give an evaluation set to compare the bundles on, or --force.")
 
     def loaded(bundle: Bundle) -> Pipeline:
-        return Pipeline(bundle, Runtime.choose(settings), Judge.of(bundle, settings))
+        return Pipeline(bundle, proven_runtime(settings, bundle), Judge.of(bundle, settings))
 
     candidate = loaded(Bundle.open(source))
     state, name = registry.start(), candidate.bundle.name

@@ -8,7 +8,7 @@ from PIL import Image
 
 from memetag.models.errors import SetupError
 from memetag.models.opinion.endpoint import Endpoint, EndpointError, in_background
-from memetag.models.runtime.device import Runtime
+from memetag.models.proof import proven_runtime
 from memetag.trainer.settings import TrainSettings
 
 Describer = Callable[[bytes], str]  # takes a JPEG; gives no text if a content filter stops it
@@ -21,7 +21,7 @@ def describer(settings: TrainSettings) -> Describer:
 def _local(settings: TrainSettings) -> Describer:
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
-    device = Runtime.choose(settings).device
+    device = proven_runtime(settings).device
     loaders: tuple[Any, Any] = AutoProcessor, AutoModelForImageTextToText
     try:
         # One tile is enough for keywords, and a picture split into tiles costs 17 times as much.

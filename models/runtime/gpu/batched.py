@@ -45,15 +45,12 @@ class BatchedNetwork(Batcher[Array, Array]):
     ) -> None:
         self._forward = forward
         self._device = runtime.device
-        on_a_card = runtime.device == "cuda"
         room = max(rows * math.prod(shape) for shape, rows in shapes.items())
         room_for_sizes = max(rows * len(shape) for shape, rows in shapes.items())
-        self._buffers = [
-            torch.zeros(room, dtype=dtype, pin_memory=on_a_card),
-            torch.ones(room_for_sizes, dtype=torch.int32, pin_memory=on_a_card),
-        ]
+        self._buffers = [torch.zeros(room, dtype=dtype), torch.ones(room_for_sizes).int()]
         prepare = self._without_a_graph
-        if on_a_card:
+        if runtime.device == "cuda":
+            self._buffers = [buffer.pin_memory() for buffer in self._buffers]
             prepare = CudaGraphs(self._outputs, self._buffers, runtime.processes).prepare
         self._batches = {shape: self._prepared(prepare, shape, n) for shape, n in shapes.items()}
         self._fitting = lru_cache(4096)(self._smallest_shape)
