@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -73,9 +74,12 @@ class PairDetector(Detector):
         threadpool_limits(1, "blas")  # each core has a post of its own
         self.weights = _weights(files[spec.files[0]], forward, options.widths, shapes)
         self.network = Head(forward, self.weights, runtime.device if runtime.batched else None)
-        clip = Clip.load(options.encoder, runtime)
-        words = options.text_model and TextModel.load(options.text_model, files, runtime).windows
-        self.encoders = self.inputs = PairEncoders(clip.picture, words or clip.text)
+        with ThreadPoolExecutor(1) as beside:
+            text_model = options.text_model
+            loading = text_model and beside.submit(TextModel.load, text_model, files, runtime)
+            clip = Clip.load(options.encoder, runtime)
+        words = loading.result().windows if loading else clip.text
+        self.encoders = self.inputs = PairEncoders(clip.picture, words)
         self._run: Callable[[list[Pair]], list[Finding]] = self.findings
         if runtime.batched:
             self._run = Batcher(self._run, lambda _: None, _GPU_BATCH)

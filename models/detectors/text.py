@@ -1,6 +1,7 @@
 """Scores from the words alone, such as hate speech and threats, and the words' language."""
 
 import math
+import threading
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -10,7 +11,8 @@ from numpy.typing import NDArray
 from memetag.models.budget import Budget
 from memetag.models.bundles.manifest import DetectorSpec, Frozen
 from memetag.models.detectors.detector import Detector, Finding, summarised
-from memetag.models.encoders.language import language_of
+from memetag.models.encoders.language import Languages
+from memetag.models.encoders.spelling import is_english
 from memetag.models.encoders.text_model import TextModel, TextModelSpec
 from memetag.models.features import Frame
 from memetag.models.runtime.device import Runtime
@@ -36,7 +38,9 @@ class TextDetector(Detector):
     def __init__(self, spec: DetectorSpec, files: Mapping[str, bytes], runtime: Runtime) -> None:
         super().__init__(spec, files, runtime)
         options = self.Options.model_validate(spec.options)
-        self._languages = frozenset(options.languages)
+        # It loads the word lists, while the first picture is being read.
+        threading.Thread(target=is_english, args=[""]).start()
+        self._languages, self._checked = Languages(runtime), frozenset(options.languages)
         self._model = TextModel.load(options.text_model, files, runtime)
         self._head = safetensors.numpy.load(files[spec.files[0]])
         self.encoders = [self._model.windows, self._model.sentences]
@@ -71,7 +75,7 @@ class TextDetector(Detector):
     def _language(self, text: str, budget: Budget) -> str | None:
         """A long block counts by itself, or a known language beside it would hide it."""
         blocks = [block for block in text.split("\n\n") if _LONG_BLOCK <= len(block) < len(text)]
-        whole, *others = (language_of(each, self._languages) for each in [text, *blocks])
-        if {whole, *others} - {None, *self._languages}:
+        whole, *others = (self._languages.of(each, self._checked) for each in [text, *blocks])
+        if {whole, *others} - {None, *self._checked}:
             budget.unexamined.add(UNSUPPORTED_LANGUAGE)
         return whole

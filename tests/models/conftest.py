@@ -1,11 +1,18 @@
 import pytest
 
 from memetag.models.encoders.clip import Clip
+from memetag.models.encoders.language import Languages
 from memetag.models.extraction import Extraction
 from memetag.models.ocr.reader import Ocr
 from memetag.models.post import Content
 from memetag.models.runtime.device import Runtime
 from memetag.models.settings import RuntimeSettings
+
+
+@pytest.fixture(scope="session")
+def languages(tmp_path_factory):
+    settings = RuntimeSettings(device="cpu", cache_dir=tmp_path_factory.mktemp("cache"))
+    return Languages(Runtime.choose(settings))
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,7 @@ from memetag.models.budget import Budget
 from memetag.models.bundles.manifest import DetectorSpec, Score
 from memetag.models.detectors.memetag import HARMFUL
 from memetag.models.detectors.text import TextDetector
-from memetag.models.encoders.language import language_of
+from memetag.models.encoders.language import Languages
 from memetag.models.encoders.passages import Passages
 from memetag.models.encoders.text_model import TOKENIZER, WEIGHTS, TextModelSpec, fetch
 from memetag.models.errors import SetupError
@@ -84,7 +84,7 @@ def fit_text(
     for name in names:
         known = [(m[name], y) for m, e in zip(margins, val, strict=True) for y in _vote(e, name)]
         scores[name] = calibrated(*zip(*known, strict=True))
-    languages = _checked_languages(val, [max(found.values()) for found in margins])
+    languages = _checked_languages(val, [max(found.values()) for found in margins], runtime)
     options = TextDetector.Options(text_model=spec, languages=languages).model_dump()
     summaries = [detector.summary(frame) for frame in frames[len(val) :]]
     memory = memory_of(summaries, [bool(example.harmful) for example in remembered])
@@ -107,11 +107,13 @@ def _scores_in(train: Sequence[Example], val: Sequence[Example]) -> list[str]:
     return present
 
 
-def _checked_languages(val: Sequence[Example], margins: Sequence[float]) -> list[str]:
+def _checked_languages(
+    val: Sequence[Example], margins: Sequence[float], runtime: Runtime
+) -> list[str]:
     """The commonest one, and those in which the model tells harm from the rest."""
-    rows = defaultdict(list)
+    languages, rows = Languages(runtime), defaultdict(list)
     for example, margin in zip(val, margins, strict=True):
-        if example.harmful is not None and (language := language_of(example.text or "")):
+        if example.harmful is not None and (language := languages.of(example.text or "")):
             rows[language].append((example.harmful, margin))
     checked = set(sorted(rows, key=lambda language: len(rows[language]))[-1:])
     for language, found in sorted(rows.items()):

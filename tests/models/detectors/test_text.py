@@ -42,7 +42,8 @@ def base(tmp_path):
 
 
 @pytest.fixture
-def bundle(base, tmp_path, readings):
+def bundle(base, tmp_path, readings, languages, monkeypatch):
+    monkeypatch.setattr("memetag.models.detectors.text.Languages", lambda _: languages)
     weights, tokenizer = (
         hashlib.sha256(f.read_bytes()).hexdigest() for f in sorted(base.iterdir())
     )

@@ -9,7 +9,6 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from words import word_tokenizer
 
-from memetag.models.encoders.language import language_of
 from memetag.models.encoders.passages import Passages
 from memetag.models.encoders.spelling import plain
 from memetag.models.post import MAX_TEXT_CHARS
@@ -81,12 +80,12 @@ PIECES = [*"ak1l4@$!*#_.-' \n\u200b\u0301\x00\x85\u2028İßΣсо中。٣🔪�
 )
 @example("😂\u200b")
 @example("😂!\n\n😂?")
-def test_any_text_has_a_spelling_a_window_and_perhaps_a_language(text):
+def test_any_text_has_a_spelling_a_window_and_perhaps_a_language(languages, text):
     spelled, windows = plain(text), PASSAGES.windows(text)
     assert spelled == " ".join(spelled.split())
     assert windows
     assert all(2 <= len(each.ids) <= 16 for each in windows + PASSAGES.sentences(text))
-    assert spelled or language_of(text) is None
+    assert spelled or languages.of(text) is None
 
 
 @pytest.mark.parametrize("piece", ["a", "a ", "#a", "a!", "1l", "a.", "\u0301", "a\n ", "中"])
@@ -135,8 +134,8 @@ def test_sentences_end_at_stops_and_blank_lines_and_count_once():
         ("12:30 😂", None),
     ],
 )
-def test_the_language_is_named(text, language):
-    assert language_of(text, ["en", "es", "fr", "zh"]) == language
+def test_the_language_is_named(languages, text, language):
+    assert languages.of(text, ["en", "es", "fr", "zh"]) == language
 
 
 @pytest.mark.parametrize(
@@ -152,8 +151,8 @@ def test_the_language_is_named(text, language):
         "asdkjh qwekjh zxcmnb lkjhg",
     ],
 )
-def test_short_or_garbled_english_is_no_other_language(text):
-    assert language_of(text, ["en"]) in ("en", None)
+def test_short_or_garbled_english_is_no_other_language(languages, text):
+    assert languages.of(text, ["en"]) in ("en", None)
 
 
 def test_threads_that_start_together_load_one_copy():
