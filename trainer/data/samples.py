@@ -10,6 +10,7 @@ from typing import Self, TypeVar
 
 from memetag.models.assessment import Assessment
 from memetag.models.budget import Budget
+from memetag.models.bundles.bundle import Bundle
 from memetag.models.copies import Copies
 from memetag.models.detectors.paired import Pair, PairEncoders
 from memetag.models.encoders.encoder import Encoder, TextEncoder
@@ -20,10 +21,12 @@ from memetag.models.images.files import read_image
 from memetag.models.images.other_formats import UNSUPPORTED_MEDIA, OtherMedia
 from memetag.models.images.shrinking import small_jpeg
 from memetag.models.job import Job
+from memetag.models.judge import Judge
 from memetag.models.ocr.reader import Ocr
 from memetag.models.pipeline import Pipeline
 from memetag.models.post import Content
 from memetag.models.runtime.device import Runtime
+from memetag.models.settings import ModelSettings
 from memetag.trainer.data.database import FeatureStore
 from memetag.trainer.data.examples import Example, leave_out
 
@@ -86,6 +89,10 @@ class Sampler:
     def load(cls, runtime: Runtime, progress: Progress) -> Self:
         store, ocr = FeatureStore(runtime.cache_dir), Ocr.load(runtime)
         return cls(store=store, ocr=ocr, runtime=runtime, progress=progress)
+
+    def pipeline(self, bundle: Bundle) -> Pipeline:
+        """With the bundle's own thresholds, whatever policy the environment names."""
+        return Pipeline(bundle, self.runtime, Judge.of(bundle, ModelSettings.model_construct()))
 
     def encode(
         self,

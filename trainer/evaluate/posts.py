@@ -3,9 +3,6 @@
 from collections.abc import Sequence
 
 from memetag.models.bundles.bundle import Bundle
-from memetag.models.judge import Judge
-from memetag.models.pipeline import Pipeline
-from memetag.models.settings import ModelSettings
 from memetag.trainer.data.examples import Example
 from memetag.trainer.data.samples import Sampler
 from memetag.trainer.evaluate.evaluation import judge_examples
@@ -31,8 +28,6 @@ def training_rows(
             if example.caption and example.harmful is False:
                 rows.append(example.caption_row())
     if harmful:
-        bundle = base or Bundle.open()
-        judge = Judge.of(bundle, ModelSettings.model_construct())
-        judged = judge_examples(harmful, Pipeline(bundle, sampler.runtime, judge), sampler.progress)
+        judged = judge_examples(harmful, sampler.pipeline(base or Bundle.open()), sampler.progress)
         rows += [row.worst for row in judged if row.worst]
     return rows

@@ -24,11 +24,11 @@ from memetag.models.features import Frame
 from memetag.trainer.data.examples import Example
 from memetag.trainer.fit.fitting import Fitted, by_source
 from memetag.trainer.fit.memory import Memory, memory_of
+from memetag.trainer.fit.thresholds import SUREST
 
 # Moving every old score by one logit costs as much as this many new rows that are each one off.
 _OLD_ROWS = 100
 _NEW_ROW = 0.25 / _OLD_ROWS  # its weight in the memory that the next refresh starts from
-_SUREST = 1e-6  # scores are rounded to this
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +112,7 @@ def _learner(
     scores = [detector.scores(f, detector.detect([f], Budget())[0]) for f in frames]
     chances = np.array([[found[name] for name in spec.scores] for found in scores])
     thresholds = np.array([score.threshold for score in spec.scores.values()])
-    now, limits = (logit(x.clip(_SUREST, 1 - _SUREST)) for x in (chances, thresholds))
+    now, limits = (logit(x.clip(SUREST, 1 - SUREST)) for x in (chances, thresholds))
     summaries = np.stack([detector.summary(frame) for frame in frames])
     if spec.memory:
         memory = Memory.from_bytes(base.files[spec.memory])

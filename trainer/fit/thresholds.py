@@ -14,7 +14,7 @@ from memetag.models.policy import Policy
 # A score for a rare kind of harm would otherwise fill its share with posts that it thinks harmless.
 # By what a detector needs: those that see any words are calibrated on texts, where harm is common.
 _LOWEST = {"words": 0.6, "picture": 0.1, "meme": 0.1}
-_SUREST = 1e-6  # scores are rounded to this
+SUREST = 1e-6  # scores are rounded to this
 
 
 def with_thresholds(
@@ -33,7 +33,7 @@ def with_thresholds(
 
     def flagging(count: int) -> dict[str, float]:
         return {
-            n: min(1.0, max(lowest[n], round(float(highest[n][count]) + _SUREST, 6))) for n in new
+            n: min(1.0, max(lowest[n], round(float(highest[n][count]) + SUREST, 6))) for n in new
         }
 
     def share(count: int) -> float:
@@ -70,8 +70,8 @@ def with_caption_calibrations(
     def updated(name: str, score: Score) -> Score:
         if name not in harmless[0]:
             return score
-        passing = sorted(row[name] for row in harmless)[-count - 1] + _SUREST
-        wanted, own = logit(np.clip([passing, score.threshold], _SUREST, 1 - _SUREST))
+        passing = sorted(row[name] for row in harmless)[-count - 1] + SUREST
+        wanted, own = logit(np.clip([passing, score.threshold], SUREST, 1 - SUREST))
         lowered = {"intercept": score.calibration.intercept - max(0.0, float(wanted - own))}
         return score.model_copy(update={"caption": score.calibration.model_copy(update=lowered)})
 
