@@ -62,7 +62,7 @@ services:
       context: ..
       dockerfile: deploy/Dockerfile
       target: cpu
-      args:
+      args: &build-args
         TORCH_INDEX: ${TORCH_INDEX:-}
         ENCODERS: ${ENCODERS:-}
     command: [topics, create, --partitions, "12"]
@@ -94,9 +94,24 @@ services:
       topics: {condition: service_completed_successfully}
       redis: {condition: service_started}
 
-  # For `docker compose run --rm cli ARGS`. Only it may write to the registry.
+  # For `docker compose run --rm cli ARGS`. Only it and the trainer may write to the registry.
   cli:
     <<: *memetag
+    profiles: [cli]
+    command: [doctor]
+    restart: "no"
+    volumes:
+      - registry:/var/lib/memetag/registry
+
+  # The same with torch, for `docker compose run --rm trainer train ARGS`.
+  trainer:
+    <<: *memetag
+    image: memetag:train
+    build:
+      context: ..
+      dockerfile: deploy/Dockerfile
+      target: train
+      args: *build-args
     profiles: [cli]
     command: [doctor]
     restart: "no"

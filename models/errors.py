@@ -9,6 +9,8 @@ MemetagError
 Anything else is a fault of memetag's own, and is never blamed on a post.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # the CLI imports this file before it prints its help
@@ -41,6 +43,18 @@ class BundleError(SetupError):
 
 class DataError(SetupError):
     pass
+
+
+@contextmanager
+def needing_torch(task: str) -> Iterator[None]:
+    """For what imports torch or the packages around it, which the CPU image lacks."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise SetupError(
+            f"{task} needs the module {error.name}, which is not installed: use the `train` or "
+            "`cuda` image, or install memetag with all of its dependencies."
+        ) from error
 
 
 def first_problem(error: "ValidationError") -> str:

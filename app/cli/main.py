@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -57,6 +58,8 @@ def application(arguments: Sequence[str]) -> typer.Typer:
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")  # a picture's words fit no narrower encoding
+    # Or on a card, torch builds some kernels as it runs them, which needs a C compiler.
+    os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
     logging.basicConfig(format="%(message)s")
     logging.getLogger("memetag").setLevel(logging.INFO)
     try:

@@ -7,6 +7,7 @@ import typer
 
 from memetag.cli.options import with_settings
 from memetag.cli.output import print_table, printable, progress, stderr
+from memetag.models.errors import needing_torch
 from memetag.models.settings import ModelSettings
 from memetag.trainer.settings import TrainSettings
 
@@ -60,7 +61,9 @@ def train(
 ) -> None:
     """Train a bundle on labelled data, or refresh one with new labels."""
     from memetag.models.bundles.bundle import Bundle
-    from memetag.trainer import train as trainer
+
+    with needing_torch("Training"):
+        from memetag.trainer import train as trainer
 
     kept = Bundle.open(base) if base else None
     bundle = trainer.train(data, out, kept, settings, progress, images or [])

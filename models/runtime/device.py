@@ -8,6 +8,7 @@ import shutil
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
@@ -15,7 +16,7 @@ from typing import Self
 from filelock import FileLock
 from joblib import cpu_count
 
-from memetag.models.errors import SetupError
+from memetag.models.errors import SetupError, needing_torch
 from memetag.models.settings import RuntimeSettings
 
 log = logging.getLogger(__name__)
@@ -40,6 +41,8 @@ class Runtime:
         driver = settings.device != "cpu" and _has_a_driver()
         gpu = driver and _torch_sees_a_card()
         if settings.device == "cuda" and not gpu:
+            with needing_torch("A card"):
+                import_module("torch")
             raise SetupError("torch sees no CUDA card: check the driver, or use --device cpu.")
         if driver and not gpu:
             log.warning("Running on the CPU: NVIDIA's driver is here, but torch sees no card.")
@@ -63,7 +66,8 @@ class Runtime:
                 if not _is_whole(folder):
                     shutil.rmtree(folder, ignore_errors=True)
                     folder.mkdir()
-                    build(folder)
+                    with needing_torch("Converting a model"):
+                        build(folder)
                     (folder / _CONTENTS).write_bytes(_listing(folder))
         except OSError as error:
             raise SetupError(

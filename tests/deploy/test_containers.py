@@ -50,9 +50,10 @@ def test_the_checks_here_can_fail():
         parse(["topics", "create", "--partitons", "3"])
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_an_image_runs_a_worker_offline_and_not_as_root(stages, device):
-    stage = stages[device]
+@pytest.mark.parametrize(("image", "device"), [("cpu", "cpu"), ("train", "cpu"), ("cuda", "cuda")])
+def test_an_image_runs_a_worker_offline_and_not_as_root(stages, image, device):
+    stage = stages[image]
+    assert ("--requirement /opt/install/all.txt" in stage) == (image != "cpu")
     assert re.findall(r"^USER (\d+)", stage, re.MULTILINE)[-1] != "0"
     assert "HF_HUB_OFFLINE=1" in stage
     settings = settings_of(variables_of(stage))
