@@ -15,7 +15,8 @@ from memetag.models.images.decoding import Picture, resize
 HEIGHT = 48  # that PP-OCR's networks were trained on
 # The recogniser reads clear text as well from a lower strip, without its rows of margin,
 # as long as the letters keep most of their width. That is 60% of the work.
-_LOW_HEIGHT, _MARGIN, _LOW_WIDTH = 32, 2, 0.86
+LOW_HEIGHT, _MARGIN, _LOW_WIDTH = 32, 2, 0.86
+STEP = 8  # pixels of a strip for each of the recogniser's outputs
 _NARROWEST = 16
 _LONGEST_PIECE, _ROOM_TO_CUT = 1600, 192
 _SECONDS_FOR_EACH_PAIR = 0.4e-6  # of boxes that are compared
@@ -69,7 +70,7 @@ class Box:
         return resize(self.cut_from(picture), self.strip_width, HEIGHT)
 
     def low_strip(self, picture: Picture) -> Picture:
-        size = round(_LOW_WIDTH * self.strip_width), _LOW_HEIGHT + 2 * _MARGIN
+        size = round(_LOW_WIDTH * self.strip_width), LOW_HEIGHT + 2 * _MARGIN
         return resize(self.cut_from(picture), *size)[_MARGIN:-_MARGIN]
 
     def cut_from(self, picture: Picture) -> Picture:
