@@ -53,7 +53,7 @@ class Languages:
             tag = _VARIETIES.get(variety, variety)
             chances[tag] += chance * (_EXPECTED if tag in expected else 1)
         best = max(chances, key=chances.__getitem__)
-        # Croatian is not clearly Croatian, beside Bosnian and Serbian, but it is clearly one of them.
+        # Beside Bosnian and Serbian, Croatian is not clearly Croatian, but it is one of the three.
         unexpected = (
             chances.keys() - {*expected, _NO_LANGUAGE} if expected and best not in expected else ()
         )
