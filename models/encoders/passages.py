@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +31,7 @@ class Passages:
         in_windows(tokenizer, window)
         self._encode = partial(unigram.encode, tokenizer) if unigram else tokenizer.encode
 
+    @lru_cache(maxsize=256)  # noqa: B019 (the encoders ask, and then the evidence does)
     def windows(self, text: str) -> list[Passage]:
         """A text that fits one window is quoted as written, and a longer one as it is judged."""
         spelled = plain(text)

@@ -79,6 +79,7 @@ _EMOJI = {ord(emoji): f" {word} " for word, each in _EMOJI_WORDS.items() for emo
 _EMOJI |= {ord(first) + i: chr(ord("a") + i) for first in "🅐🅰" for i in range(26)}
 
 _ENTITY = re.compile(r"&#?\w{1,24};")
+_UNUSUAL_LINE = re.compile(r"(?m)^[ -~]*[^\n -~].*\n?")  # ftfy changes no other, and is slow
 _INVISIBLE = regex.compile(r"[\p{Cf}\p{Variation_Selector}]|(?<=\p{Latin})\p{Mn}+")
 _DECORATION = regex.compile(r"[\p{Extended_Pictographic}\p{Emoji_Modifier}\p{Regional_Indicator}]+")
 _LETTERS = regex.compile(r"\p{L}+")
@@ -101,7 +102,8 @@ _NUMBER = re.compile(rf"[$€]?\d+({_UNIT})?|\d*0s|@\w{{4,}}")
 def plain(text: str) -> str:
     """The text in lower case and on one line, spelled as a reader would say it."""
     # ftfy would unescape until nothing is left, which takes a pass for each of "&amp;amp;amp;".
-    text = ftfy.fix_text(_ENTITY.sub(lambda e: html.unescape(e[0]), text), unescape_html=False)
+    text = _ENTITY.sub(lambda e: html.unescape(e[0]), text)
+    text = _UNUSUAL_LINE.sub(lambda line: ftfy.fix_text(line[0], unescape_html=False), text)
     text = _INVISIBLE.sub("", unicodedata.normalize("NFKC", text)).replace("İ", "i")
     text = _DECORATION.sub(" ", text.translate(_EMOJI))
     text = _HASHTAG.sub(lambda tag: f" {_CAMEL_HUMP.sub(' #', tag[0])}", text)
