@@ -143,7 +143,7 @@ class Replica(Decisions):
             for items in fetched.values():
                 for item in items:
                     self.read(to_record(item))
-            if await self._behind(consumer, ends):
+            if await self.is_behind(consumer, ends):
                 await asyncio.sleep(0)  # with records in hand, a fetch lets nothing else run
                 continue
             if not self.caught_up.is_set():
@@ -183,7 +183,7 @@ class Replica(Decisions):
             if self.apply(entry):
                 await self._outbox.bank([entry])
 
-    async def _behind(self, consumer: KafkaConsumer, ends: dict[TopicPartition, int]) -> bool:
+    async def is_behind(self, consumer: KafkaConsumer, ends: dict[TopicPartition, int]) -> bool:
         """Records behind an open transaction are lag. They cannot be read, so nothing waits."""
         assigned = consumer.assignment()
         readable = lag = sum(end for partition, end in ends.items() if partition not in assigned)

@@ -78,10 +78,10 @@ class LoggedReplica(Replica):
     def forgot(self, key: str, since: datetime) -> bool:
         return self.is_forgotten(Removal(removed=key, decided_at=since))
 
-    async def _behind(self, consumer: KafkaConsumer, ends: dict[TopicPartition, int]) -> bool:
+    async def is_behind(self, consumer: KafkaConsumer, ends: dict[TopicPartition, int]) -> bool:
         for partition in consumer.assignment():  # compaction and transactions leave gaps at its end
             self._move(partition.partition, await consumer.position(partition))
-        return await super()._behind(consumer, ends)
+        return await super().is_behind(consumer, ends)
 
     def _move(self, partition: int, offset: int) -> _Log:
         log = self._logs[partition]
