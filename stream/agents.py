@@ -76,6 +76,7 @@ class Posts:
         self._inference = self.assessor.inference
         self._parser = Parser(self.settings)
         self.on_progress: Callable[[], None] = lambda: None
+        self._inference.on_trial = lambda: self.on_progress()  # it is sure to end
         self._guard = BlockGuard(self.settings.max_block_rate)
         asks = self.settings.second_opinion_url
         self._opinions = SecondOpinions(self.settings, self.assessor) if asks else None

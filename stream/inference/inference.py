@@ -2,7 +2,8 @@
 
 A post is blamed only if the models fail with it in hand, fail on it again alone in a new process,
 and then judge a known good image, the canary, in a third. If they fail on the canary, the fault is
-the worker's: it ends, and its posts stay in Kafka.
+the worker's: it ends, and its posts stay in Kafka. The try alone is timed by `models_time`, so a
+busy machine gets no post blamed.
 
 Every post is first tried in the light lanes. One that proves heavy comes back as `Heavy`, and waits
 here for memory and for a heavy lane. That wait does not count towards the timeout.
@@ -11,7 +12,8 @@ here for memory and for a heavy lane. That wait does not count towards the timeo
 import asyncio
 import logging
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
+from functools import partial
 from typing import NoReturn
 
 from memetag.models.budget import HEAVY_MEMORY
@@ -23,6 +25,7 @@ from memetag.models.processes.server import LoadedBundle, ModelFailure
 from memetag.models.settings import ModelSettings
 from memetag.stream import metrics
 from memetag.stream.inference.batching import Batcher, Limiter, Request
+from memetag.stream.inference.clock import models_time
 from memetag.stream.inference.model_processes import ModelProcesses
 from memetag.stream.settings import WorkerSettings
 
@@ -39,6 +42,7 @@ Answer = tuple[LoadedBundle, Outcome | BadPost]  # with the bundle that gave it
 Batch = list[Request[Job, Answer]]
 # Asked at each restart. True if it has started the models on another bundle, with `switch`.
 Switch = Callable[[], Awaitable[bool]]
+_Clock = Callable[[float], Coroutine[None, None, None]]  # sleeps for that many of its seconds
 
 
 class Inference:
@@ -54,6 +58,7 @@ class Inference:
         self._blamed: dict[str, BadPost] = {}
         # Clear while suspects are tried, when other work could get one of them blamed.
         self.steady = asyncio.Event()
+        self.on_trial: Callable[[], None] = lambda: None  # every second of a try alone
 
     async def start(self, settings: WorkerSettings, seconds: float | None = None) -> None:
         """Load the bundle that `settings` name. If that fails, another may be tried."""
@@ -148,7 +153,7 @@ class Inference:
         async def serve(lane: int, batcher: Batcher[Job, Answer]) -> NoReturn:
             while True:
                 in_hand[lane] = await batcher.take()
-                await self._assess(in_hand[lane])
+                await self._assess(in_hand[lane], asyncio.sleep)
                 del in_hand[lane]
 
         try:
@@ -167,7 +172,7 @@ class Inference:
 
     async def _try_alone(self, suspect: Request[Job, Answer], switch: Switch) -> None:
         try:
-            await self._assess([suspect])
+            await self._assess([suspect], partial(models_time, on_tick=self.on_trial))
         except ModelFailure as failure:
             if await self._restart(switch):  # the fault may have been the old bundle's
                 await self._try_alone(suspect, switch)
@@ -181,15 +186,21 @@ class Inference:
                 del self._blamed[next(iter(self._blamed))]
             suspect.answer((self.current, blame))
 
-    async def _assess(self, batch: Batch) -> None:
+    async def _assess(self, batch: Batch, clock: _Clock) -> None:
         now, bundle = asyncio.get_running_loop().time(), self.current
         metrics.BATCH_SIZE.observe(len(batch))
         jobs, seconds = [request.item for request in batch], self._settings.batch_timeout
+        answer = asyncio.create_task(self._process.assess(bundle, jobs))
+        timeout = asyncio.create_task(clock(seconds))
         try:
-            async with asyncio.timeout(seconds):
-                results = await self._process.assess(bundle, jobs)
-        except TimeoutError:
-            raise ModelFailure("model_timeout", f"no answer in {seconds:g} s") from None
+            await asyncio.wait([answer, timeout], return_when=asyncio.FIRST_COMPLETED)
+            if not answer.done():
+                timeout.result()
+                raise ModelFailure("model_timeout", f"no answer in {seconds:g} s")
+            results = answer.result()
+        finally:
+            answer.cancel()
+            timeout.cancel()
         for request, result in zip(batch, results, strict=True):
             metrics.STAGE.labels("queue").observe(now - request.asked_at)
             if isinstance(result, Outcome):

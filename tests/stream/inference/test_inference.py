@@ -62,6 +62,7 @@ def test_heavy_posts_share_memory_and_their_wait_is_no_timeout(rig, tmp_path):
 
     assert {verdict["decision"] for verdict in rig.wait(*heavy)} == {"allow"}
     assert worker.metric("memetag_model_restarts_total") == 0
+    assert rig.judge(b"heavy 1 starve 4")["decision"] == "allow"  # nor is the wait for a core
     assert rig.judge(b"heavy 1 raise")["error"]["code"] == "model_crash"
 
 

@@ -112,6 +112,11 @@ def _obey(text):
             _kept.append(multiprocessing.RLock())  # as a progress bar does
         case ["sleep", seconds, *_]:
             time.sleep(float(seconds))
+        case ["starve", seconds, *_]:  # a tenth of a core, as on a busy machine
+            end = time.monotonic() + float(seconds)
+            while time.monotonic() < end:
+                if time.monotonic() % 0.5 > 0.05:
+                    time.sleep(0.01)
         case ["alone", folder, *_]:  # raises if two posts do this at once
             Path(folder).mkdir()
             time.sleep(0.45)
