@@ -124,7 +124,7 @@ def new_producer(settings: KafkaSettings) -> AIOKafkaProducer:
     # Not idempotent: aiokafka spends a sequence number on a record that the broker refuses as too
     # large, and the broker then refuses all that follow it.
     return AIOKafkaProducer(
-        **_options(settings), acks="all", max_batch_size=2**16, max_request_size=MAX_MESSAGE_BYTES
+        **_options(settings), acks="all", max_batch_size=2**18, max_request_size=MAX_MESSAGE_BYTES
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import aiokafka.client
 import aiokafka.conn
+import google_crc32c
 from aiokafka import AIOKafkaConsumer, TopicPartition, errors
 from aiokafka.consumer import fetcher
 from aiokafka.consumer.subscription_state import Assignment
@@ -14,6 +15,7 @@ from aiokafka.record.default_records import _DefaultRecordBatchPy
 from aiokafka.record.memory_records import MemoryRecords
 
 _LENGTH = slice(8, 12)  # a batch opens with its offset and its length, which counts neither
+_MAGIC, _CRC = 16, slice(17, 21)  # the checksum is of all that follows it
 
 metadata_request = partial(MetadataRequest, allow_auto_topic_creation=False)
 
@@ -79,6 +81,13 @@ class _Batch:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._batch, name)
+
+    def validate_crc(self) -> bool:
+        """aiokafka's own takes ten times as long: it does not use the CPU's instruction."""
+        if self._data[_MAGIC] < 2:  # written by Kafka before 0.11, with another checksum
+            return bool(self._batch.validate_crc())
+        found: int = google_crc32c.value(bytes(self._data[_CRC.stop :]))
+        return found == int.from_bytes(self._data[_CRC])
 
     def __next__(self) -> Any:
         return next(self._batch)

@@ -13,7 +13,7 @@ from aiokafka import AIOKafkaConsumer
 from aiokafka.consumer import fetcher
 from aiokafka.consumer.group_coordinator import GroupCoordinator
 from aiokafka.consumer.subscription_state import Assignment, SubscriptionState
-from aiokafka.record.default_records import _DefaultRecordBatchPy
+from aiokafka.record.default_records import DefaultRecordBatchBuilder, _DefaultRecordBatchPy
 from faust.transport.drivers import aiokafka as driver
 
 from memetag.stream.kafka import consumer, faust_hooks, group, hooks
@@ -73,6 +73,14 @@ def test_each_overridden_hook_is_still_in_its_library(ours, name):
 @pytest.mark.parametrize(("owner", "name"), each(USED))
 def test_each_private_name_is_still_in_its_library(owner, name):
     assert any(re.search(rf"\b{name}\b", inspect.getsource(c)) for c in libraries_classes(owner))
+
+
+def test_a_batch_with_a_changed_byte_fails_its_checksum():
+    builder = DefaultRecordBatchBuilder(2, 0, 0, -1, -1, -1, 2**16)
+    builder.append(0, 0, b"key", b"an image", [])
+    sound = bytes(builder.build())
+    batches = hooks._Batches(sound + sound.replace(b"image", b"imago") + sound)
+    assert [batches.next_batch().validate_crc() for _ in range(3)] == [True, False, True]
 
 
 def test_every_private_name_is_in_hooks_and_is_checked_here():
