@@ -1,4 +1,4 @@
-"""The cache, `forget` and `doctor` on a Redis Cluster of real servers, named by one node's URL."""
+"""A worker, `forget` and `doctor` on a Redis Cluster of real servers, named by one node's URL."""
 
 import asyncio
 import os
@@ -95,6 +95,25 @@ def test_an_image_is_forgotten_on_every_node(all_cached, nodes):
     assert all(node.client.dbsize() for node in nodes[:3])
     assert asyncio.run(cache.forget(RedisSettings(redis_url=nodes[2].tls), SHA256)) >= 50
     assert not any(node.client.dbsize() for node in nodes[:3])
+
+
+def test_a_worker_finds_its_reposts_and_their_cases_on_every_node(rig, nodes):
+    ids = [str(n) for n in range(40)]
+    worker = rig.worker(redis_url=nodes[1].tls)
+    rounds = []
+    for name, edit in [("first", ""), ("repost", ""), ("copy", "resaved")]:
+        for id in ids:
+            rig.post(name + id, f"harm {id}|{id}|{edit}".encode())
+        rounds.append(rig.wait(*(name + id for id in ids)))
+    assert [{v["cached"] for v in each} for each in rounds] == [{False}, {True}, {False}]
+    first, reposts, copies = ([v["case_id"] for v in each] for each in rounds)
+    assert first == reposts == copies
+    assert len(set(first)) == len(ids)
+    assert all(node.client.keys("memetag:scores:*") for node in nodes[:3])
+    assert worker.metric("memetag_cache_errors_total") == 0
+    worker.process.stop(grace=0)
+    for node in nodes[:3]:
+        node.client.flushall()
 
 
 def test_doctor_checks_each_primary(nodes):
