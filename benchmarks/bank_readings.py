@@ -28,7 +28,7 @@ import drawing
 
 BLOCKED = "blocked"
 # Real memes from each source; templates; and for each, captions to block and captions to post.
-SIZES = {"val": (40, 89, 1, 2), "test": (40, 47, 2, 23)}
+SIZES = {"val": (40, 89, 1, 2), "test": (40, 89, 2, 23)}
 
 
 @dataclass(frozen=True)
