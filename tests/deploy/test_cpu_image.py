@@ -68,8 +68,8 @@ def test_a_worker_judges_and_doctor_passes(serving, run_memetag, meme, stack):
         rig.worker().ready()
         verdict = rig.judge(json_post(meme.read_bytes(), caption="bonjour à tous mes chers amis"))
         assert (verdict["text"], verdict["decision"]) == (WORDS, "allow")
-        result = run_memetag("doctor", *rig.flags(), **serving)
-        assert "judged a sample meme" in result.stdout, result.stderr
+        result = run_memetag("doctor", *rig.flags(), "--redis-url", stack.redis.url, **serving)
+        assert result.returncode == 0, result.stdout + result.stderr
 
 
 def test_eval_writes_its_report(without, lacking, run_memetag, meme, tmp_path):
