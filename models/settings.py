@@ -26,7 +26,7 @@ class CacheSettings(Settings):
 
 class RuntimeSettings(CacheSettings):
     device: Literal["auto", "cpu", "cuda"] = Field(
-        default="auto", description="auto is CUDA where there is a card, and the CPU otherwise."
+        default="auto", description="auto is CUDA where a card passes its check, or else the CPU."
     )
     threads: int | None = Field(
         default=None, ge=1, description="Images worked on at once. By default, one for each core."

@@ -67,6 +67,7 @@ def install(monkeypatch, memory):
         monkeypatch.setattr(torch.cuda, name, checked)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
     monkeypatch.setattr("memetag.models.runtime.gpu.cuda._stream", object)
+    monkeypatch.setattr("memetag.models.runtime.gpu.cuda._sleep_while_waiting", lambda _: None)
     monkeypatch.setattr(torch.Tensor, "cuda", torch.Tensor.clone)
     monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
     to = torch.Tensor.to  # from a card, it is always a copy

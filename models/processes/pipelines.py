@@ -37,7 +37,8 @@ class Pipelines:
     def __init__(self, pipeline: Pipeline, settings: ModelSettings) -> None:
         """The children start with the first backlog, or now if `settings` give their number."""
         self._pipeline, runtime = pipeline, pipeline.runtime
-        self._settings = settings.model_copy(update={"processes": runtime.processes})
+        alike = {"processes": runtime.processes, "device": "cuda" if runtime.batched else "cpu"}
+        self._settings = settings.model_copy(update=alike)
         self._lock = threading.Lock()
         self._vacancies = runtime.processes - 1
         self._children: dict[Child, Future[LoadedBundle]] = {}
@@ -101,9 +102,7 @@ class Pipelines:
                 del self._children[child]
                 continue
             if child.ended.done():
-                log.warning(
-                    "A process ended (%s). No post is lost.", child.ended.result()
-                )
+                log.warning("A process ended (%s). No post is lost.", child.ended.result())
                 self._vacancies += 1
                 del self._children[child]
             else:

@@ -34,7 +34,8 @@ class ModelProcesses:
         loaded = await wrap_future(self._first.load(settings, canary))
         while len(self._children) < loaded.processes:
             self._start()
-        alike = settings.model_copy(update={"processes": loaded.processes})
+        device = "cuda" if loaded.batched else "cpu"  # the card may have failed its check
+        alike = settings.model_copy(update={"processes": loaded.processes, "device": device})
         loading = (wrap_future(child.load(alike, canary)) for child in self._children[1:])
         for other in await gather(*loading):
             check_alike(other, loaded.scores_fingerprint)

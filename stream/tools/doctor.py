@@ -244,8 +244,12 @@ def _device(settings: WorkerSettings) -> Iterator[Remark]:
 
 def _models(settings: WorkerSettings, canary: bytes) -> Iterator[Remark]:
     from memetag.models.pipeline import Pipeline
+    from memetag.models.runtime.device import Runtime
 
-    (outcome,) = Pipeline.load(settings).assess([Job(content=Content(image=canary))])
+    pipeline = Pipeline.load(settings)
+    if pipeline.runtime.device != Runtime.choose(settings).device:
+        yield "warning", "on the CPU, since the card failed its check. --device cuda says why."
+    (outcome,) = pipeline.assess([Job(content=Content(image=canary))])
     if isinstance(outcome, BadPost) or not outcome.assessment.text:
         raise SetupError("The models cannot read a sample meme: empty --cache-dir, and try again.")
     yield "ok", "loaded, and judged a sample meme"

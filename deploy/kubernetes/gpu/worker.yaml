@@ -13,7 +13,7 @@ spec:
       containers:
         - name: worker
           image: memetag:cuda
-          # Decoding and the text model stay on the CPU, and have to keep the card fed.
+          # Decoding and cutting out lines stay on the CPU, and have to keep the card fed.
           resources:
             requests: {cpu: "7", memory: 8Gi}
             limits: {cpu: "7", memory: 12Gi, nvidia.com/gpu: 1}

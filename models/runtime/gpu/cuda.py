@@ -4,6 +4,7 @@ All of a process's graphs run in turn on one stream, and each output is copied b
 starts. So they share one pool of working memory, which is about as large as the largest needs.
 """
 
+import ctypes
 import gc
 import threading
 from collections.abc import Callable
@@ -20,6 +21,7 @@ CAPTURE_LOCK = threading.Lock()
 
 # Of a process's memory, for one batch. The rest is for weights, a second bundle and rare shapes.
 _WORKING_SHARE = 0.25
+_BLOCKING_SYNC = 4  # CU_CTX_SCHED_BLOCKING_SYNC
 
 _stream = once(torch.cuda.Stream)
 _stream_lock = threading.Lock()
@@ -34,6 +36,7 @@ class CudaGraphs:
     ) -> None:
         gc.collect()  # a dropped network's graphs must not be destroyed in the middle of a capture
         card = torch.cuda.current_device()
+        _sleep_while_waiting(card)
         torch.cuda.set_per_process_memory_fraction(1 / processes, card)
         total = torch.cuda.get_device_properties(card).total_memory
         self._allowed = total / processes * _WORKING_SHARE
@@ -59,10 +62,15 @@ class CudaGraphs:
         return partial(_replay, graph, staged, given, found)
 
 
+def _sleep_while_waiting(card: int) -> None:
+    """By default, a copy from the card keeps a core busy until it comes. torch has no setting."""
+    ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxSetFlags_v2(card, _BLOCKING_SYNC)
+
+
 def _replay(
     graph: torch.cuda.CUDAGraph, staged: list[Tensor], given: list[Tensor], found: Tensor, rows: int
 ) -> Tensor:
-    # Waiting for such an event sleeps. Waiting for a stream would keep a core busy.
+    # An event, since the stream may go on to other networks' batches.
     done = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
     with _stream_lock, torch.cuda.stream(_stream()):
         for there, here in zip(given, staged, strict=True):
