@@ -106,7 +106,7 @@ class ModelSettings(OpinionSettings, PolicySettings, RegistrySettings, RuntimeSe
         default=None,
         ge=1,
         description="Processes that share the threads in `scan` and a worker, each with its own "
-        "models. By default, one for each 8 cores, or for each 2 with a GPU, as memory allows.",
+        "models. By default, one for each 8 cores, or for each core with a GPU, as memory allows.",
     )
     gate_sample_rate: Probability = Field(
         default=0.05,

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from functools import cache
 from itertools import islice
 
 from memetag.models.bundles.manifest import Frozen
@@ -28,10 +29,13 @@ def words_of(text: str) -> str:
     return " {} ".format(" ".join(re.findall(r"\w+", text.casefold())))
 
 
+_words_of_tag = cache(words_of)
+
+
 def _distinct(candidates: Iterable[tuple[str, TagRule, float]], words: str) -> Iterator[str]:
     used: set[str | int] = set()
     for tag, rule, nearness in candidates:
-        floor = rule.said if (phrase := words_of(tag)) in words else rule.unsaid
+        floor = rule.said if (phrase := _words_of_tag(tag)) in words else rule.unsaid
         if floor is not None and nearness >= floor:
             stems = (word[:_STEM].removesuffix("s") for word in phrase.split())
             about: set[str | int] = {rule.synonyms, *stems}

@@ -92,6 +92,7 @@ _SPACED = regex.compile(
     rf"(?<![\w'’]){_SYMBOL}([ .\-_*/]){_SYMBOL}(?:\1{_SYMBOL})+(?![^\W_]|['’]\w)"
 )
 _LEET_WORD = regex.compile(r"[\p{Latin}\d@$€]+(?:[!|*]+[\p{Latin}\d@$€]+)*")
+_NOT_PLAIN_WORD = re.compile(r"(?<!\S)(?![a-z',.?]+(?!\S))\S+")  # most words need no closer look
 _ENGLISH_LETTERS = re.compile(r"(?<![\w@])[a-z]{5,}\b")
 _LONE_DIGIT = re.compile(r"(?<!\S)[14](?![^\s'])")
 _UNIT = "st|nd|rd|th|er|am|pm|[ghklmx]|[kmg]b|kg|[ckm]m|ml|min|ft|oz|lbs?|mph"
@@ -109,7 +110,7 @@ def plain(text: str) -> str:
     text = _HASHTAG.sub(lambda tag: f" {_CAMEL_HUMP.sub(' #', tag[0])}", text)
     text = _in_one_alphabet(text)
     text = _SPACED.sub(lambda run: _joined(run[0]), text)
-    spelled = _LEET_WORD.sub(lambda word: _without_leet(word[0]), text)
+    spelled = _NOT_PLAIN_WORD.sub(_run_without_leet, text)
     if sum(a != b for a, b in zip(text.split(), spelled.split(), strict=True)) > 1:
         spelled = _LONE_DIGIT.sub(lambda digit: _LEET[digit[0]][0], spelled)  # "1 h4t3 y0u"
     text = _HASHTAG.sub(lambda tag: _LETTERS.sub(lambda run: _split(run[0]), tag[1]), spelled)
@@ -145,6 +146,10 @@ def _joined(spaced: str) -> str:
     if len(letters) == 3 and set(letters) <= _ONE_LETTER_WORDS:  # as Russian sentences often have
         return spaced
     return _split("".join(_LEET.get(letter, [letter])[0] for letter in letters))
+
+
+def _run_without_leet(run: re.Match[str]) -> str:
+    return str(_LEET_WORD.sub(lambda word: _without_leet(word[0]), run[0]))
 
 
 def _without_leet(word: str) -> str:

@@ -60,7 +60,7 @@ class TextModel:
     def of_layers(cls, spec: TextModelSpec, layers: bytes, runtime: Runtime) -> Self:
         base = fingerprint(spec.weights_sha256, spec.tokenizer_sha256)
         folder = runtime.converted(f"embeddings-{base}", lambda folder: _convert(spec, folder))
-        table = np.load(folder / _TABLE, mmap_mode="r")
+        table = np.asarray(np.load(folder / _TABLE, mmap_mode="r"))  # a memmap is slower to index
         tokenizer, unigram = load_tokenizer(folder / TOKENIZER, spec.tokenizer_sha256, runtime)
         passages = Passages(tokenizer, spec.window, unigram)
         form = [base, hashlib.sha256(layers).hexdigest(), spec.window, _PASSAGES]

@@ -30,7 +30,8 @@ BACKLOG = [b"junk%d" % n for n in range(99)]
         ("cpu", 32, 32, 6 * 2**30, None, (2, 16)),
         ("cpu", 32, 32, 2**30, None, (1, 32)),
         ("cpu", 2, 3, 2**30, 2, (2, 2)),
-        ("cuda", 16, 64, "max", None, (8, 8)),
+        ("cuda", 2, 8, "max", None, (2, 4)),
+        ("cuda", 16, 64, "max", None, (6, 11)),  # all that the card holds
     ],
 )
 def test_the_default_follows_the_cores_and_the_containers_memory(
@@ -38,6 +39,7 @@ def test_the_default_follows_the_cores_and_the_containers_memory(
 ):
     (tmp_path / "memory.max").write_text(f"{limit}\n")
     monkeypatch.setattr(processes, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(processes, "_card_memory", lambda: 24 * 2**30)
     monkeypatch.setattr(processes, "cpu_count", lambda: cores)
     monkeypatch.setattr(os, "sysconf", {"SC_PAGE_SIZE": 4096, "SC_PHYS_PAGES": 2**25}.get)
     whole = Runtime(device=device, threads=threads, cache_dir=tmp_path, batched=device == "cuda")
