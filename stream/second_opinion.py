@@ -1,6 +1,7 @@
 """Second opinions in a worker. A post that waits for one takes nothing that other posts need."""
 
 import asyncio
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -27,6 +28,7 @@ WAITING_BYTES = 64 * 2**20  # for all posts that wait
 _BYTES_FOR_A_PART = 16 * 2**10  # beside its words
 _DOWNLOADED_BYTES, _DOWNLOADED_SECONDS = 64 * 2**20, 120
 _REDIS_CONNECTIONS = 4
+_LOOKUP_SECONDS = 1  # by which reposts may be late to see an answer that another worker got
 
 Answers = asyncio.Future[dict[int, Opinion]]  # by `Question.at`
 _Requests = tuple[tuple[int, asyncio.Future[Opinion]], ...]
@@ -46,8 +48,9 @@ class SecondOpinions:
     def __init__(self, settings: WorkerSettings, assessor: Assessor) -> None:
         self._doubts = Doubts(settings.second_opinion_share)
         timed = metrics.OPINION_REQUESTS.observe
+        self._redis = _InRedis(assessor.cache)
         self._adviser = Adviser(
-            settings, _InRedis(assessor.cache), assessor.inference.picture_to_send, on_request=timed
+            settings, self._redis, assessor.inference.picture_to_send, on_request=timed
         )
         self._downloaded: TTLCache[tuple[Source, str | None], bytes] = TTLCache(
             _DOWNLOADED_BYTES, _DOWNLOADED_SECONDS, getsizeof=len
@@ -62,10 +65,14 @@ class SecondOpinions:
         self._downloaded[record.source, content.sha256] = content.image
 
     async def stored(self, reposts: Mapping[str, Assessed]) -> dict[str, Opinion]:
-        """The answers about these contents with no caption, in one round trip."""
+        """The answers about these contents with no caption, in one round trip at most."""
         found = ((key, each.result) for key, each in reposts.items())
         keys = [key_of(key[:64], r.text) for key, r in found if isinstance(r, Assessment)]
-        return await self._adviser.stored(keys)
+        known = self._redis.looked_up()
+        if unknown := [key for key in keys if key not in known]:
+            answers = await self._adviser.stored(unknown)
+            known |= {key: answers.get(key) for key in unknown}
+        return {key: opinion for key in keys if (opinion := known[key])}
 
     def ask_again(
         self, post: ParsedPost, parts: tuple[Judged, ...], stored: Mapping[str, Opinion]
@@ -131,6 +138,14 @@ class _InRedis:
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         self._connections = asyncio.Semaphore(_REDIS_CONNECTIONS)
+        self._looked_up: dict[str, Opinion | None] = {}
+        self._stale_at = 0.0
+
+    def looked_up(self) -> dict[str, Opinion | None]:
+        """For the caller to fill. It is replaced each second, and when an answer is stored."""
+        if (now := time.monotonic()) >= self._stale_at:
+            self._looked_up, self._stale_at = {}, now + _LOOKUP_SECONDS
+        return self._looked_up
 
     async def opinions(self, asker: str, keys: Sequence[str]) -> dict[str, Opinion]:
         names = {_name(asker, key): key for key in keys}
@@ -141,6 +156,7 @@ class _InRedis:
     async def put_opinion(self, asker: str, key: str, opinion: Opinion) -> None:
         async with self._connections:
             await self._cache.write({_name(asker, key): opinion.model_dump_json().encode()})
+        self._looked_up = {}
 
 
 def _name(asker: str, key: str) -> str:

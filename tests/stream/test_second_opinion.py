@@ -81,7 +81,7 @@ def test_each_linked_part_is_shown_with_the_caption():
 
 
 @pytest.mark.parametrize("reposts", [False, True])
-def test_a_waiting_post_holds_only_its_commit(reposts):
+def test_a_waiting_post_holds_only_its_commit(reposts, monkeypatch):
     release = threading.Event()
 
     async def scenario(worker, endpoint):
@@ -104,8 +104,13 @@ def test_a_waiting_post_holds_only_its_commit(reposts):
         await until(lambda: not worker.ledger.unfinished())
         assert statuses(worker.verdicts()) == [None] + ["answered"] * 100
         assert (worker.ledger.open_records.total(), len(endpoint.asked)) == (0, 2)
+        # With the cap used up, only the stored answers can serve these.
+        later = await worker.judge(meme("coded", shade=0), meme("coded"))
+        assert statuses(later) == ["answered"] * 2
 
-    in_worker(scenario, lambda a: release.wait() and by_words(a), second_opinion_timeout=120)
+    monkeypatch.setattr(second_opinion, "_LOOKUP_SECONDS", 3600)
+    limits = {"second_opinion_timeout": 120, "second_opinion_per_minute": 2}
+    in_worker(scenario, lambda a: release.wait() and by_words(a), **limits)
 
 
 def test_only_so_many_posts_wait_and_a_drain_waits_for_none(monkeypatch):
