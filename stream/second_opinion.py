@@ -39,7 +39,7 @@ class _Wait:
     """The posts that wait for the same requests."""
 
     answers: Answers
-    drain: asyncio.Future[None]
+    drain: asyncio.Future[Opinion]  # only ever cancelled
     posts: int = 0
     size: int = 0
 
@@ -121,7 +121,7 @@ class SecondOpinions:
         for wait in self._waits.values():
             wait.drain.cancel()
 
-    async def _wait(self, asked: Asked, drain: asyncio.Future[None]) -> dict[int, Opinion]:
+    async def _wait(self, asked: Asked, drain: asyncio.Future[Opinion]) -> dict[int, Opinion]:
         try:
             while not drain.done() and (left := [f for f in asked.values() if not f.done()]):
                 await asyncio.wait([drain, *left], return_when=asyncio.FIRST_COMPLETED)
