@@ -79,6 +79,10 @@ async def test_copies_and_reposts_cost_the_models_nothing(image, tries):
         again = await worker.judge(image, image)
         assert set(decisions(copies + again)) == {"review"}
         assert (jobs(), reposts()) == (tries, 2)
+        assert len({verdict["verdict_id"] for verdict in copies + again}) == 12
+        for ruling, decision in [("block", "block"), ("allow", "allow"), ("withdraw", "review")]:
+            await worker.decide(sha256=again[0]["sha256"], decision=ruling)
+            assert decisions(await worker.judge(image, image)) == [decision] * 2
 
 
 @in_a_loop
