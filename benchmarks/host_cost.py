@@ -21,6 +21,8 @@ import numpy as np
 import psutil
 
 from memetag.models.images.files import find_images
+from memetag.models.job import Job
+from memetag.models.post import Content
 
 
 def distinct(folder: Path, count: int) -> list[bytes]:
@@ -46,6 +48,7 @@ def measure(memes: list[bytes], file: Path, rounds: int, cores: int, processes: 
 
     from memetag import Moderator
     from memetag.models.pipeline import Pipeline
+    from memetag.models.processes import pipelines
     from memetag.models.processes.child import Child
 
     def start(start=Child.start):
@@ -69,6 +72,7 @@ def measure(memes: list[bytes], file: Path, rounds: int, cores: int, processes: 
     replay.replay(file)
     seconds, assess = [], Pipeline._assess
     Child.start, Pipeline._assess = start, staged
+    pipelines._CANARY = Job(content=Content(image=memes[0]))  # one that was recorded
     moderator = Moderator.load(processes=processes, gate_sample_rate=0)
     judge(2 * processes)
     seconds.clear()
