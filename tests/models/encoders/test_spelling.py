@@ -98,7 +98,7 @@ def test_the_longest_text_that_repeats_one_piece_is_read_to_its_end(piece):
 def test_nested_entities_do_not_cost_a_pass_each(monkeypatch):
     passes = []
     monkeypatch.setitem(ftfy.FIXERS, "uncurl_quotes", lambda text: passes.append(1) or text)
-    plain("&" + "amp;" * 100)
+    plain("é&" + "amp;" * 100)
     assert len(passes) == 1
 
 
