@@ -34,10 +34,8 @@ class Head:
 
     def __call__(self, image: Array, text: Array) -> list[Array]:
         chunks = [
-            self._forward(
-                self._weights, *(self._there(x[i:][:_ROWS_AT_ONCE]) for x in (image, text))
-            )
-            for i in range(0, len(image), _ROWS_AT_ONCE)
+            self._forward(self._weights, self._there(image[rows]), self._there(text[rows]))
+            for rows in (slice(i, i + _ROWS_AT_ONCE) for i in range(0, len(image), _ROWS_AT_ONCE))
         ]
         return [np.concatenate([*map(self._back, output)]) for output in zip(*chunks, strict=True)]
 

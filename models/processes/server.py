@@ -1,10 +1,12 @@
 """The child's side: it loads bundles and judges with them. Calls are answered in any order."""
 
+import ctypes
 import gc
 import logging
 import multiprocessing
 import os
 import pickle
+import platform
 import signal
 import socket
 import threading
@@ -158,6 +160,8 @@ class Server:
         except Exception as error:
             log.exception("The models failed with no post in hand")
             return ModelFailure("model_crash", type(error).__name__)
+        if platform.libc_ver()[0] == "glibc":  # which would keep all that loading has freed
+            ctypes.CDLL(None).malloc_trim(0)
         runtime = pipeline.runtime
         threads = runtime.processes * runtime.threads
         # One for each core, so that a heavy post never waits long for one while its time runs.
