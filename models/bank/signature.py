@@ -17,9 +17,13 @@ Likeness = Literal["copy", "near", "different"]
 PIECES = 16  # the keys of a hash, and of a caption
 # Mirroring a picture changes the sign of its odd frequencies across, which are these bits.
 _MIRROR = int("55" * 32, 16)
-_SAME_PICTURE = 0.66  # the embeddings' cosine, where the words are the same too
-_SAME_PICTURE_ALONE = 0.88  # where they are too few to say much
+_RELATED_HASH = 80  # bits, as after a crop or a turn. Unrelated pictures are 100 to 150 apart.
+_SAME_PICTURE = 0.76  # the embeddings' cosine, where the words are the same too
+_SAME_PICTURE_UNDER_LONG_WORDS = 0.65  # CLIP makes less of these than of a few large ones
+_SAME_PICTURE_IF_RELATED = 0.5
+_SAME_PICTURE_ALONE = 0.88  # where the words are too few to say much
 _DISTINCTIVE = 20  # bytes of distinct words: "happy birthday" is on many pictures
+_LONG = 65  # such bytes
 
 _SHINGLE = 7  # letters
 _POWERS = np.array([pow(0x01000193, n, 2**32) for n in range(_SHINGLE)], np.uint32)
@@ -49,12 +53,18 @@ def compare(judged: Signature, posted: Signature) -> Likeness:
     if words == "illegible":  # slang on the same template, unless a mirror explains it
         is_mirrored = judged.pdq and posted.pdq and _apart(judged.pdq, posted.pdq) > MAX_DISTANCE
         return "near" if same_hash and is_mirrored else "different"
-    own = {*chain(*caption(judged.words or ""))}
-    distinctive = words != "partial" and len("".join(own).encode()) >= _DISTINCTIVE
-    enough = _SAME_PICTURE if distinctive else _SAME_PICTURE_ALONE
-    if same_hash or similarity(judged.embedding, posted.embedding) >= enough:
+    letters = len("".join({*chain(*caption(judged.words or ""))}).encode())
+    distinctive = words != "partial" and letters >= _DISTINCTIVE
+    alike = similarity(judged.embedding, posted.embedding)
+    if not distinctive:
+        enough = _SAME_PICTURE_ALONE
+    elif apart is not None and apart <= _RELATED_HASH:
+        enough = _SAME_PICTURE_IF_RELATED
+    else:
+        enough = _SAME_PICTURE if letters < _LONG else _SAME_PICTURE_UNDER_LONG_WORDS
+    if same_hash or alike >= enough:
         return "copy" if words == "same" else "near"
-    return "near" if distinctive else "different"
+    return "near" if distinctive or (words != "partial" and alike >= _SAME_PICTURE) else "different"
 
 
 def distance(a: Signature, b: Signature) -> int | None:

@@ -1,11 +1,10 @@
 """Whether two readings are of the same caption.
 
 One word can turn a caption round, so no share of equal letters is enough. The readings are aligned,
-and each difference is looked up: real words on both sides are a writer's change, and others a slip.
+each difference is looked up in a lexicon, and the one that is likeliest to be a writer's decides.
 """
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate, chain, pairwise
@@ -14,29 +13,29 @@ from typing import Literal, NamedTuple
 from rapidfuzz import fuzz
 from rapidfuzz.distance import Indel, Levenshtein
 
-from memetag.models.bank.lexicon import Lexicon, folded, frequency, is_legible, lexicon_for
+from memetag.models.bank.lexicon import UNKNOWN, Lexicon, folded, lexicon_for
 
-Agreement = Literal["same", "similar", "partial", "illegible", "different"]
+Agreement = Literal["same", "similar", "doubtful", "partial", "illegible", "different"]
 Words = tuple[str, ...]  # as `folded` gives them
-# OCR's, a writer's, OCR's if the rest is garbled too, or either's.
-_Cause = Literal["slip", "change", "maybe", "doubt"]
+# What made a difference: OCR; OCR if it has slipped elsewhere too; a phrase lost, added or
+# garbled; OCR or a writer; a writer.
+_SLIP, _MAYBE, _PHRASE, _DOUBT, _CHANGE = range(5)
 
 _WATERMARK = re.compile(
-    r"(?i)(?<!\S)(\S{1,40}\.(com|net|org|co|ly)\b\S*|(@|[ur]/)\S+"
-    r"|made (with mematic|on imgur)|like\W+(comment|reply)(\W+share)?"
+    r"(?i)(?<!\S)(\S{1,40}\.(co[mn]?|net|org|ly)\b\S*|(@|[ur]/)\S+"
+    r"|made (with mema|on img)\S*|like\W+(comment|reply)(\W+share)?|reply\W+\d\d?[mhdw]\b"
     r"|\d\d?:\d\d( ?[ap]m\b)?|[\d.,]{1,12}k? ?(likes|retweets|points|comments|views)\b)"
 )
-_NEGATIONS = {"no", "not", "never", "dont"}
+_NEGATION = re.compile("never|not|nt|no")
 _ONE_LETTER_APART = {("can", "cant"), ("he", "she"), ("ever", "never")}
 _FEW_LETTERS = 9
 _PAIRED = 70  # percent of a line that the other reading has
-_BLURRED = 45  # percent of the letters that a very bad reading still has
+_BLURRED = 60  # percent of the letters that a very bad reading still has
 _MOST_SOUGHT = 64  # such lines, and letters of each, since that search is slow
 _COMMON = 4.3  # Zipf. OCR makes a rare word of a common one, as "hose" of "house".
-_FAR_RARER = 3.0  # Zipf. "hove" is seldom anything but "have".
 _FUNCTION_WORD = 5.5  # Zipf. A sentence has one, and a name or a watermark has none.
+_SMALL_PRINT = 0.2  # of the text, at most, in a block that is no sentence
 _MOST_LOST = 0.35  # of the blocked caption's letters
-_MOST_SWAPPED = 0.2  # of them, in lines that gave way to others
 _MOST_ADDED = 60  # bytes. More is a text of its own, even in a language with no lexicon.
 _MOST_SLIPS = 0.05  # of its words. With more, a changed word may be one more slip.
 
@@ -62,7 +61,7 @@ def joined(lines: Sequence[Words]) -> str:
 
 
 def agreement(blocked: str, posted: str) -> Agreement:
-    """`similar` is a badly read copy, or a copy with a sentence more or less.
+    """`similar` has a phrase lost, added or garbled. In `doubtful`, a word may have been changed.
 
     `partial` is too little of the words to tell, and `illegible` other letters that are no words.
     """
@@ -74,82 +73,89 @@ def agreement(blocked: str, posted: str) -> Agreement:
     (a_kept, missing), (b_kept, added) = _paired(a, b), _paired(b, a)
     differences = list(_differences(a_kept, b_kept))
     changed = sum(min(len("".join(each.ours)), each.distance) for each in differences)
-    lost = (len(joined(missing)) + changed) / len(joined(a))
-    ours, theirs = lexicon_for([*chain(*a)]), lexicon_for([*chain(*b)])
-    written = [line for line in added if is_legible(line, theirs)]
-    if lost > _MOST_LOST:
-        if written or any(is_legible(each.theirs, theirs) for each in differences):
+    if len(joined([*chain(*missing)])) + changed > _MOST_LOST * len(joined(a)):
+        new = [*chain(*chain(*added), *(each.theirs for each in differences))]
+        if lexicon_for((*chain(*b),)).reads(new):
             return "different"
-        new = joined(added)
-        blurred = len(new) < _FEW_LETTERS or fuzz.ratio(new, joined(missing)) >= _BLURRED
+        blurred = len("".join(new)) < _FEW_LETTERS or fuzz.ratio(joined(a), joined(b)) >= _BLURRED
         return "partial" if blurred else "illegible"
-    if not (lexicon := ours or theirs):
-        return "similar"
-    causes = Counter(_cause(each, lexicon) for each in _unless_moved(differences))
-    garbled = causes["slip"] > 1 + _MOST_SLIPS * sum(map(len, a))
-    removed = [line for line in missing if is_legible(line, lexicon)]
-    says_less, says_more = _has_sentence(removed, lexicon), _has_sentence(written, lexicon)
-    replaced = removed and written and (says_more or len(missing) == len(added) == 1)
-    if causes["change"] or replaced:
-        return "similar" if garbled else "different"
-    doubtful = causes["doubt"] or (causes["maybe"] and not garbled) or (removed and written)
-    swapped = bool(added) and len(joined(missing)) > _MOST_SWAPPED * len(joined(a))
-    extended = len(joined(b).encode()) - len(joined(a).encode()) > _MOST_ADDED
-    return "similar" if doubtful or says_less or says_more or swapped or extended else "same"
+    if (lexicon := lexicon_for((*chain(*a, *b),))) is UNKNOWN:
+        return "doubtful" if differences or any(missing) else "similar"
+    main = " ".join(chain(_main_blocks(blocked, lexicon), _main_blocks(posted, lexicon)))
+    causes = [_cause(each, lexicon, main) for each in differences]
+    slips = causes.count(_SLIP)
+    causes += (_cause_of_lines(*each, lexicon, main) for each in zip(missing, added, strict=True))
+    if (cause := max(causes)) <= min(slips, _MAYBE):
+        return "same"
+    if cause == _CHANGE and slips <= 1 + _MOST_SLIPS * sum(map(len, a)):
+        return "different"
+    return "doubtful" if cause >= _DOUBT else "similar"
 
 
-def _cause(difference: _Difference, lexicon: Lexicon) -> _Cause:
+def _cause(difference: _Difference, lexicon: Lexicon, main: str) -> int:
     x, y, distance, ends_a_line = difference
     shorter, longer = sorted(("".join(x), "".join(y)), key=len)
-    rarer, commoner = sorted(frequency(words, lexicon) for words in (x, y))
+    rarest = lexicon.rarest(x + y)
+    negated = _NEGATION.sub("", shorter) == _NEGATION.sub("", longer)
+    one_letter_lost = distance == 1 and shorter in longer and longer.isalpha()
+    cropped = ends_a_line and (not shorter or one_letter_lost)
+    far = distance > 1 or (len(shorter) == len(longer) and rarest >= _COMMON)
+    if negated or (shorter, longer) in _ONE_LETTER_APART or (rarest and far and not cropped):
+        return _CHANGE
     if not (shorter + longer).isalnum():  # an emoji
-        return "doubt"
-    if (shorter, longer) in _ONE_LETTER_APART or (not shorter and _NEGATIONS & {*x, *y}):
-        return "change"
-    if not rarer:  # one side is not made of words
-        if distance <= min(3, max(1, len(longer if len(shorter) > 4 else shorter) / 2)):
-            return "slip"
-        if not any(is_legible([word], lexicon) for word in x + y):
-            return "maybe" if len(shorter) > 3 else "slip"
-        unlike = commoner and len(shorter) > 2 and distance > 0.75 * len(longer)
-        return "change" if unlike else "doubt"
-    if not shorter:  # a crop takes words from the ends of lines
-        return "slip" if distance == 1 else "doubt" if ends_a_line else "change"
-    if (shorter + longer).isdigit():
-        return "maybe"
-    if distance > 1 or (len(shorter) == len(longer) and rarer >= _COMMON):
-        return "change"
-    cropped = ends_a_line and shorter in longer
-    return "slip" if cropped or commoner - rarer > _FAR_RARER else "maybe"
+        return _DOUBT
+    if not any(side and side in main for side in (shorter, longer)):
+        return _SLIP
+    if distance <= min(3, max(1, len(longer if len(shorter) > 4 else shorter) / 2)):
+        return _MAYBE if rarest and shorter and not cropped else _SLIP
+    if any(lexicon.reads([word]) for word in x + y):
+        return _DOUBT if len(x + y) <= 3 else _PHRASE
+    return _MAYBE if len(shorter) > 3 else _SLIP
 
 
-def _has_sentence(lines: Sequence[Words], lexicon: Lexicon) -> bool:
-    return any(lexicon.get(word, 0) >= _FUNCTION_WORD for word in chain(*lines))
+def _cause_of_lines(ours: list[Words], theirs: list[Words], lexicon: Lexicon, main: str) -> int:
+    """Of the lines in one place that only one reading has. A frame and small print come and go."""
+    gone, new = ([line for line in each if lexicon.reads(line)] for each in (ours, theirs))
+    if gone and new:
+        return _CHANGE if all(joined(lines[:1]) in main for lines in (gone, new)) else _DOUBT
+    if all(len(joined(lines)) > 2 and joined(lines[:1]) in main for lines in (ours, theirs)):
+        return _DOUBT
+    is_long = len(joined(theirs).encode()) - len(joined(ours).encode()) > _MOST_ADDED
+    return _PHRASE if is_long or any(_is_sentence(x, lexicon) for x in gone + new) else _SLIP
 
 
-def _unless_moved(differences: Sequence[_Difference]) -> list[_Difference]:
-    """OCR may read a word that stands beside two lines with either of them."""
-    lone = [d for d in differences if d.ends_a_line and not (d.ours and d.theirs)]
-    moved = {d.ours for d in lone if _NEGATIONS.isdisjoint(d.ours)} & {d.theirs for d in lone}
-    return [d for d in differences if d.ours + d.theirs not in moved]
+def _main_blocks(text: str, lexicon: Lexicon) -> Iterator[str]:
+    """The rest is small print, such as a credit or a sign, which OCR seldom reads twice alike."""
+    for block in text.split("\n\n"):
+        words = folded(block).split()
+        if len(block) > _SMALL_PRINT * len(text) or _is_sentence(words, lexicon):
+            yield "".join(words)
 
 
-def _paired(lines: Sequence[Words], others: Sequence[Words]) -> tuple[list[Words], list[Words]]:
-    """The lines that the other reading has too, and the rest."""
+def _is_sentence(words: Sequence[str], lexicon: Lexicon) -> bool:
+    known = [zipf for word in words if (zipf := lexicon.zipf(word))]
+    return len(known) > 2 or max(known, default=0) >= _FUNCTION_WORD
+
+
+def _paired(
+    lines: Sequence[Words], others: Sequence[Words]
+) -> tuple[list[Words], list[list[Words]]]:
+    """The lines that the other reading has too, and the rest: those above them, and the others."""
     words, other = [*chain(*lines)], joined(others)
     runs = Indel.editops(words, [*chain(*others)]).as_matching_blocks()
     shared = {at for run in runs for at in range(run.a, run.a + run.size) if len(words[at]) > 1}
     paired: list[Words] = []
-    alone: list[Words] = []
+    above: list[Words] = []
+    below: list[Words] = []
     for line, end in zip(lines, accumulate(map(len, lines)), strict=True):
         text = "".join(line)
         found = not shared.isdisjoint(range(end - len(line), end)) or (
             len(text) > 3
-            and len(alone) < _MOST_SOUGHT
+            and len(above) + len(below) < _MOST_SOUGHT
             and fuzz.partial_ratio(text[:_MOST_SOUGHT], other, score_cutoff=_PAIRED)
         )
-        (paired if found else alone).append(line)
-    return paired, alone
+        (paired if found else below if paired else above).append(line)
+    return paired, [above, below]
 
 
 def _differences(a: Sequence[Words], b: Sequence[Words]) -> Iterator[_Difference]:
@@ -169,7 +175,8 @@ def _differences(a: Sequence[Words], b: Sequence[Words]) -> Iterator[_Difference
             x, y = _words(ours, our_ends, i, k), _words(theirs, their_ends, j, m)
             while x and y and x[-1] == y[-1]:  # in "can't trust", either t may have been matched
                 x, y = x[:-1], y[:-1]
-            yield _Difference(x, y, distance, bool({i, k} & our_lines and {j, m} & their_lines))
+            at_an_end = bool({i, k} & our_lines and {j, m} & their_lines)
+            yield _Difference(x, y, distance, at_an_end or x in a or y in b)
 
 
 def _words(text: str, ends: set[int], start: int, stop: int) -> Words:

@@ -105,7 +105,7 @@ def _flagged(verdict: Verdict, kept: Kept) -> dict[str, Finding]:
 
 
 def _one_meme(member: Signature, posted: Signature) -> bool:
-    """A copy, or a near match that only misread words keep from being one."""
+    """A copy, or one but for a phrase. A word that may have been changed makes a new case."""
     if (likeness := compare(member, posted)) != "near":
         return likeness == "copy"
     if not (member.words and posted.words):

@@ -7,13 +7,14 @@ from PIL import Image, ImageDraw, ImageFont, ImageOps
 from sklearn.datasets import load_sample_images
 
 from memetag.models.bank.embedding import embed
-from memetag.models.bank.packing import NAME
+from memetag.models.bank.packing import NAME, WIDTH, packed
 from memetag.models.bank.signature import Signature, compare, hash_keys, mirrored, word_keys
 from memetag.models.job import Job
 from memetag.models.post import Content
 
 WORDS = "we love our neighbours\nevery single day"
 HASH, FAR = (random.Random(seed).randbytes(32).hex() for seed in range(2))
+TURNED = f"{int(HASH, 16) ^ (2**70 - 1):064x}"
 PICTURE, ELSEWHERE = map(embed, np.random.default_rng(0).normal(size=(2, 512)))
 
 
@@ -28,6 +29,7 @@ def signed(words=WORDS, pdq=FAR, embedding=PICTURE, **more):
         (signed(pdq=None), "copy"),
         (signed(pdq=HASH, embedding=None), "copy"),
         (signed(pdq=mirrored(HASH), embedding=ELSEWHERE), "copy"),
+        (signed(pdq=TURNED, embedding=ELSEWHERE), "near"),
         (signed(embedding=ELSEWHERE), "near"),
         (signed(embedding=None), "near"),
         (signed(embedding=PICTURE.replace(NAME, "other:")), "near"),
@@ -49,6 +51,24 @@ def test_the_rule(posted, expected):
 def test_a_few_words_on_another_picture_are_another_meme(words):
     assert compare(signed(words, HASH), signed(words, embedding=ELSEWHERE)) == "different"
     assert compare(signed(words, HASH), signed(words)) == "copy"
+
+
+@pytest.mark.parametrize(
+    ("words", "pdq", "cosine", "expected"),
+    [
+        ("lol", FAR, 0.8, "near"),
+        (WORDS, FAR, 0.8, "copy"),
+        (WORDS, FAR, 0.7, "near"),
+        (WORDS, TURNED, 0.6, "copy"),
+        (f"{WORDS}\nbecause they always water the garden while anybody travels", FAR, 0.7, "copy"),
+    ],
+)
+def test_the_less_else_agrees_the_nearer_the_embedding_must_be(words, pdq, cosine, expected):
+    def at(angle):
+        return packed(np.int8([127 * np.cos(angle), 127 * np.sin(angle)] * (WIDTH // 2)).tobytes())
+
+    posted = signed(words, pdq, at(np.arccos(cosine)))
+    assert compare(signed(words, HASH, at(0)), posted) == expected
 
 
 def test_a_copy_shares_a_key_and_another_meme_none():

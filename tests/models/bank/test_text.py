@@ -39,6 +39,19 @@ def test_slips_watermarks_and_an_apps_frame_do_not_matter(reading):
     assert both_ways(CAPTION, reading) == {"same"}
 
 
+@pytest.mark.parametrize("read", ["Studio", "Studio Hrbx", "Stuclio", "Studio Harbour vxq"])
+def test_small_print_may_be_misread(read):
+    assert both_ways(f"{WALL}\n\nStudio Harbour", f"{WALL}\n\n{read}") == {"same"}
+
+
+def test_a_name_above_does_not_replace_a_credit_below():
+    assert both_ways(f"{WALL}\n\nStudio Harbour", f"Sam Porter\n\n{WALL}") == {"same"}
+
+
+def test_a_sign_that_repeats_the_next_word_is_no_change():
+    assert "different" not in both_ways(f"NEWS\n\n{WALL}", f"NEWS\n\nMINUTES\n\n{WALL}")
+
+
 def test_a_lost_letter_of_a_short_word_is_a_slip():
     words = "if you need any help just email us and we will come"
     assert both_ways(words, words.replace(" us ", " s ")) == {"same"}
@@ -97,6 +110,11 @@ def test_a_changed_word_makes_another_caption_even_beside_a_slip(before, after, 
         ("he did nothing\nwrongse my mind", "he did nothing\nrightge my mind"),
         ("60 fps cap\nhard to swallow pills", "yeet meh\nhard to swallow pills"),
         ("?!", "..."),
+        ("why do you havea friend there", "why do you haven't a friend there"),
+        ("Dobby died\nand it was not fair", "Come died\nand it was not fair"),
+        (f"{WALL}\n\nTEACHERS", f"{WALL}\n\nLAWYERS"),
+        (f"{WALL}\n\nTEACHERS", f"{WALL}\n\nPREACHERS"),
+        ("marked safe from\n\ntoday", "earth doomsday clocks\n\nmarked safe from\n\ntoday"),
     ],
 )
 def test_other_captions_are_never_the_same(first, second):
@@ -112,6 +130,8 @@ def test_other_captions_are_never_the_same(first, second):
         ("will open", "will never open", "different"),
         ("healthy", "unhealthy", "different"),
         ("cakes", "knives", "different"),
+        ("cakes", "zorblats", "doubtful"),
+        ("second water barrel", "secmemezo nel arrel", "similar"),  # a watermark lies across it
         ("about slugs.", "about slugs.\nThis is how dull my parents are", "similar"),
     ],
 )

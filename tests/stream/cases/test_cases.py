@@ -59,6 +59,7 @@ def test_different_memes_share_none(rig, picture):
         (WORDS, uuid.uuid4().hex),
         (WORDS.replace("they", "they never"), picture),
         (WORDS.replace("garden", "school"), picture),
+        (WORDS.replace("garden", "zorblat"), picture),
         ("they harm nobody who pays them well", picture),
     ]
     cases = [case_of(rig, *meme) for meme in memes]
