@@ -51,7 +51,9 @@ class _Graph:
         self._model = onnx.load_from_string(layers)
         graph = self._model.graph
         self._weights = {weight.name: weight for weight in graph.initializer}
-        self._makers = {name: node for node in graph.node for name in node.output}
+        self._makers: dict[str, NodeProto] = {
+            name: node for node in graph.node for name in node.output
+        }
         self._readers = {name: node for node in graph.node for name in node.input}
 
     def every(self, operator: str) -> list[NodeProto]:

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -33,7 +34,7 @@ def decoder_on(device: str) -> JpegDecoder:
 
 
 @cache
-def _torchcodec() -> Callable[..., list[torch.Tensor]] | None:
+def _torchcodec() -> Callable[..., Any] | None:
     """Its wheel is built for one version of CUDA, which may not be torch's."""
     try:
         from torchcodec.decoders import decode_jpeg  # type: ignore[attr-defined]

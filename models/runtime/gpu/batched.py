@@ -91,7 +91,7 @@ class BatchedNetwork(Batcher[Array, Array]):
             part = inputs[start : start + most]
             batch = next(b for b in reversed(batches) if len(b.inputs) >= len(part))
             for row, x in enumerate(part):
-                batch.inputs[row, *map(slice, x.shape)] = x
+                batch.inputs[row][tuple(map(slice, x.shape))] = x
             batch.sizes[: len(part)] = [x.shape for x in part]
             outputs.extend(batch.run(len(part)).numpy())
         return outputs
