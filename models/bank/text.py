@@ -22,7 +22,7 @@ Words = tuple[str, ...]  # as `folded` gives them
 _SLIP, _MAYBE, _PHRASE, _DOUBT, _CHANGE = range(5)
 
 _WATERMARK = re.compile(
-    r"(?i)(?<!\S)(\S{1,40}\.(co[mn]?|net|org|ly)\b\S*|(@|[ur]/)\S+"
+    r"(?i)(?<!\S)(\S{1,40}[.,](co[mn]?|net|org|ly)\b\S*|(@|[ur]/)\S+"
     r"|made (with mema|on img)\S*|like\W+(comment|reply)(\W+share)?|reply\W+\d\d?[mhdw]\b"
     r"|\d\d?:\d\d( ?[ap]m\b)?|[\d.,]{1,12}k? ?(likes|retweets|points|comments|views)\b)"
 )
@@ -35,6 +35,7 @@ _MOST_SOUGHT = 64  # such lines, and letters of each, since that search is slow
 _COMMON = 4.3  # Zipf. OCR makes a rare word of a common one, as "hose" of "house".
 _FUNCTION_WORD = 5.5  # Zipf. A sentence has one, and a name or a watermark has none.
 _SMALL_PRINT = 0.2  # of the text, at most, in a block that is no sentence
+_UNLIKE = 0.7  # of its letters. OCR garbles fewer, so another word may stand there.
 _MOST_LOST = 0.35  # of the blocked caption's letters
 _MOST_ADDED = 60  # bytes. More is a text of its own, even in a language with no lexicon.
 _MOST_SLIPS = 0.05  # of its words. With more, a changed word may be one more slip.
@@ -89,7 +90,8 @@ def agreement(blocked: str, posted: str) -> Agreement:
         return "same"
     if cause == _CHANGE and slips <= 1 + _MOST_SLIPS * sum(map(len, a)):
         return "different"
-    return "doubtful" if cause >= _DOUBT else "similar"
+    # One phrase may have replaced the other.
+    return "doubtful" if cause >= _DOUBT or causes.count(_PHRASE) > 1 else "similar"
 
 
 def _cause(difference: _Difference, lexicon: Lexicon, main: str) -> int:
@@ -109,7 +111,7 @@ def _cause(difference: _Difference, lexicon: Lexicon, main: str) -> int:
     if distance <= min(3, max(1, len(longer if len(shorter) > 4 else shorter) / 2)):
         return _MAYBE if rarest and shorter and not cropped else _SLIP
     if any(lexicon.reads([word]) for word in x + y):
-        return _DOUBT if len(x + y) <= 3 else _PHRASE
+        return _DOUBT if shorter and distance > _UNLIKE * len(longer) else _PHRASE
     return _MAYBE if len(shorter) > 3 else _SLIP
 
 
@@ -118,7 +120,8 @@ def _cause_of_lines(ours: list[Words], theirs: list[Words], lexicon: Lexicon, ma
     gone, new = ([line for line in each if lexicon.reads(line)] for each in (ours, theirs))
     if gone and new:
         return _CHANGE if all(joined(lines[:1]) in main for lines in (gone, new)) else _DOUBT
-    if all(len(joined(lines)) > 2 and joined(lines[:1]) in main for lines in (ours, theirs)):
+    swapped = all(len(joined(lines)) > 2 and joined(lines[:1]) in main for lines in (ours, theirs))
+    if swapped or any(_NEGATION.fullmatch(word) for word in chain(*gone, *new)):
         return _DOUBT
     is_long = len(joined(theirs).encode()) - len(joined(ours).encode()) > _MOST_ADDED
     return _PHRASE if is_long or any(_is_sentence(x, lexicon) for x in gone + new) else _SLIP
@@ -176,7 +179,9 @@ def _differences(a: Sequence[Words], b: Sequence[Words]) -> Iterator[_Difference
             while x and y and x[-1] == y[-1]:  # in "can't trust", either t may have been matched
                 x, y = x[:-1], y[:-1]
             at_an_end = bool({i, k} & our_lines and {j, m} & their_lines)
-            yield _Difference(x, y, distance, at_an_end or x in a or y in b)
+            # Of a line that repeats the next words, either of the two may have been matched.
+            is_a_line = any(line in (x[: len(line)], y[: len(line)]) for line in (*a, *b))
+            yield _Difference(x, y, distance, at_an_end or is_a_line)
 
 
 def _words(text: str, ends: set[int], start: int, stop: int) -> Words:

@@ -52,6 +52,10 @@ def test_a_sign_that_repeats_the_next_word_is_no_change():
     assert "different" not in both_ways(f"NEWS\n\n{WALL}", f"NEWS\n\nMINUTES\n\n{WALL}")
 
 
+def test_a_negation_on_its_own_line_is_more_than_a_phrase():
+    assert both_ways(CAPTION, f"{CAPTION}\n\nNEVER") == {"doubtful"}
+
+
 def test_a_lost_letter_of_a_short_word_is_a_slip():
     words = "if you need any help just email us and we will come"
     assert both_ways(words, words.replace(" us ", " s ")) == {"same"}
