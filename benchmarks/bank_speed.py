@@ -5,6 +5,7 @@ random, but for 1,000 captions on one template, which begin with the same four w
 """
 
 import base64
+import gc
 import random
 import sys
 import time
@@ -55,6 +56,7 @@ def post(like: Entry, bits: int = 0, more: str = "") -> tuple[str, Assessment]:
 
 
 def timed(title: str, step: Callable[[Any], object], items: Iterable[object]) -> list[object]:
+    gc.freeze()  # or the collector would walk the items, which a worker does not hold
     results, times = [], []
     for item in items:
         start = time.process_time()
@@ -69,10 +71,12 @@ def main(size: int) -> None:
     bank, process = Bank(), psutil.Process()
     before, times, known = process.memory_info().rss, [], []
     bank.settle()
+    gc.freeze()  # as a worker does
     for start in range(0, size, FETCH):
         batch = [entry(moved(TEMPLATE, 12) if start < 1000 else None) for _ in range(FETCH)]
         records = [one.to_bytes() for one in batch]
-        known.append(batch[0])
+        if len(known) < 1000:
+            known.append(batch[0])
         began = time.process_time()
         for record in records:
             bank.put(Entry.from_bytes(record))
@@ -86,7 +90,7 @@ def main(size: int) -> None:
         return bank.match(*one)
 
     timed("an addition", bank.put, [entry() for _ in range(25_000)])
-    unknown, known = [post(entry()) for _ in range(1000)], known[:1000]
+    unknown = [post(entry()) for _ in range(1000)]
     assert not any(timed("a new image", match, unknown))
     timed("a repost of it", match, unknown)
     wordless = [post(entry().model_copy(update={"text": ""})) for _ in range(1000)]
