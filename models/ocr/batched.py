@@ -5,12 +5,12 @@ from pathlib import Path
 
 import torch
 
+from memetag.models.ocr.lines import STEP
 from memetag.models.runtime.device import Runtime
 from memetag.models.runtime.gpu.batched import BatchedNetwork, Shape, precision
 from memetag.models.runtime.gpu.onnx_in_torch import TorchGraph
 from memetag.models.runtime.network import Array, Network
 
-_STEP = 8  # pixels of a line for each of the recogniser's outputs
 # Heights and widths, and the most in a batch. Most pictures are searched at 512 pixels.
 _SHAPES = {
     "detector": {
@@ -30,7 +30,7 @@ _SHAPES = {
 }
 _UNPADDED: dict[str, Callable[[Shape, Array], Array]] = {
     "detector": lambda size, chances: chances[:, : size[0], : size[1]],
-    "recogniser": lambda size, steps: steps[: size[1] // _STEP],
+    "recogniser": lambda size, steps: steps[: size[1] // STEP],
     "classifier": lambda _, chances: chances,
 }
 

@@ -15,7 +15,7 @@ from memetag.models.images.decoding import Picture, resize
 HEIGHT = 48  # that PP-OCR's networks were trained on
 # The recogniser reads clear text as well from a lower strip, without its rows of margin,
 # as long as the letters keep most of their width. That is 60% of the work.
-LOW_HEIGHT, _MARGIN, _LOW_WIDTH = 32, 2, 0.86
+_LOW_HEIGHT, _MARGIN, _LOW_WIDTH = 32, 2, 0.86
 STEP = 8  # pixels of a strip for each of the recogniser's outputs
 _NARROWEST = 16
 _LONGEST_PIECE, _ROOM_TO_CUT = 1600, 192
@@ -70,7 +70,7 @@ class Box:
         return resize(self.cut_from(picture), self.strip_width, HEIGHT)
 
     def low_strip(self, picture: Picture) -> Picture:
-        size = round(_LOW_WIDTH * self.strip_width), LOW_HEIGHT + 2 * _MARGIN
+        size = round(_LOW_WIDTH * self.strip_width), _LOW_HEIGHT + 2 * _MARGIN
         return resize(self.cut_from(picture), *size)[_MARGIN:-_MARGIN]
 
     def cut_from(self, picture: Picture) -> Picture:
@@ -110,7 +110,7 @@ def padded(pixels: Picture, step: int) -> Picture:
     return np.asarray(cv2.copyMakeBorder(pixels, 0, 0, 0, right, cv2.BORDER_CONSTANT, value=grey))
 
 
-def pieces(rest: Picture, step: int) -> list[Picture]:
+def pieces(rest: Picture) -> list[Picture]:
     """The recogniser's cost grows with the square of a strip's width: cut long ones at a gap."""
     found = []
     while rest.shape[1] > _LONGEST_PIECE + _ROOM_TO_CUT:
@@ -119,7 +119,7 @@ def pieces(rest: Picture, step: int) -> list[Picture]:
         cut = start + int(np.convolve(ink, np.ones(8), "valid").argmin()) + 1
         found.append(rest[:, :cut])
         rest = rest[:, cut:]
-    return [padded(piece, step) for piece in [*found, rest]]
+    return [padded(piece, STEP) for piece in [*found, rest]]
 
 
 class LastFrame:

@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib.metadata import distribution
+from importlib.resources import files
 from pathlib import Path
 from typing import Self
+from zlib import crc32
 
+from memetag.models.ocr.first_reader import FirstReader
 from memetag.models.runtime.device import Runtime, fingerprint
 from memetag.models.runtime.network import Array, CpuNetwork, Network
 
@@ -23,9 +26,9 @@ class OcrNetworks:
     detector: Network  # (height, width, 3) -> (1, height, width): the chance of text
     # (32 or 48, width, 3) -> (width / 8, 3): the likeliest symbol, its chance, and a space's
     recogniser: Network
+    first_reader: Network  # the same for low strips, and on a CPU in less time
     classifier: Network  # (48, 192, 3) -> (2,): the chances of upright and upside down
     symbols: list[str]  # the first is CTC's blank
-    width_step: int  # lines are padded to a multiple of it, which is the recogniser's stride
     fingerprint: str
 
     @classmethod
@@ -34,11 +37,17 @@ class OcrNetworks:
         name = fingerprint(distribution("rapidocr").version, _FILES, _CONVERSION)
         folder = runtime.converted(f"ocr-{name}", _convert)
         characters = (folder / "characters.txt").read_text(encoding="utf-8").split("\n")
+        symbols = ["", *characters, " "]
+        networks = {role: _network(folder, role, runtime) for role in _FILES}
+        weights = (files(__package__) / "weights/first_reader.onnx").read_bytes()
+        reader = networks["recogniser"]
+        if not runtime.batched:
+            reader = FirstReader(CpuNetwork(weights), reader, symbols)
         return cls(
-            **{role: _network(folder, role, runtime) for role in _FILES},
-            symbols=["", *characters, " "],
-            width_step=8,
-            fingerprint=fingerprint(name, runtime.device, runtime.batched),
+            **networks,
+            first_reader=reader,
+            symbols=symbols,
+            fingerprint=fingerprint(name, crc32(weights), runtime.device, runtime.batched),
         )
 
 

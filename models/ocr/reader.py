@@ -123,8 +123,9 @@ class Ocr:
     ) -> dict[Box, Line]:
         as_strip, share = (Box.low_strip, _LOW_STRIP_COST) if low else (Box.strip, 1)
         boxes = [box for box in boxes if afford(box.cutting_seconds + share * _read_seconds(box))]
-        cut = [pieces(as_strip(box, picture), self._networks.width_step) for box in boxes]
-        steps = iter(self._networks.recogniser([piece for line in cut for piece in line]))
+        cut = [pieces(as_strip(box, picture)) for box in boxes]
+        network = self._networks.first_reader if low else self._networks.recogniser
+        steps = iter(network([piece for line in cut for piece in line]))
         return {
             box: self._line(box, [next(steps) for _ in line])
             for box, line in zip(boxes, cut, strict=True)

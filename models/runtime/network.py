@@ -28,7 +28,12 @@ class CpuNetwork:
         options.intra_op_num_threads = 1
         options.enable_mem_pattern = False  # it keeps a plan for every shape that it has seen
         options.log_severity_level = 3
-        self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+        self._session = onnxruntime.InferenceSession(
+            model,
+            options,
+            ["CPUExecutionProvider"],
+            disabled_optimizers=["SkipLayerNormFusion"],  # slower than the two steps that it joins
+        )
         self._input = self._session.get_inputs()[0].name
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:

@@ -100,14 +100,14 @@ def phrase(language, rng):
     return text.strip()[:16]
 
 
-def letters(language, rng):
-    """The mask of a phrase, with no margin."""
+def letters(text, language, rng):
+    """Their mask, with no margin, or None if they hardly show."""
     [chosen] = rng.choices(*fonts(language))
-    image = Image.new("L", (12 * SIZE, 3 * SIZE))
-    ImageDraw.Draw(image).text((8, 2 * SIZE), phrase(language, rng), 255, font(*chosen), "ls")
+    image = Image.new("L", ((len(text) + 1) * SIZE, 3 * SIZE))
+    ImageDraw.Draw(image).text((8, 2 * SIZE), text, 255, font(*chosen), "ls")
     x, y, width, height = cv2.boundingRect(mask := np.asarray(image))
     if height < 12:
-        return letters(language, rng)
+        return None
     mask = mask[max(0, y - 1) : y + height + 1, x - min(x, 1) : x + width + 1]
     if rng.random() < 0.2:  # as heavy as Impact
         mask = cv2.dilate(mask, np.ones((2, rng.randint(2, 3)), np.uint8))
@@ -133,15 +133,15 @@ def colours(paper, rng):
             return ink, behind if outlined else None
 
 
-def background(photos, rng):
+def background(photos, size, rng):
     if rng.random() < 0.3:
         plain = rng.choice([np.full(3, 255), np.zeros(3), colour(rng)])
-        return np.full((HEIGHT, WIDTH, 3), plain, np.float32)
+        return np.full((*size[::-1], 3), plain, np.float32)
     photo = rng.choice(photos)
     width = rng.randint(40, photo.shape[1])
     height = min(width // 4, len(photo))
     x, y = rng.randint(0, photo.shape[1] - width), rng.randint(0, len(photo) - height)
-    return cv2.resize(photo[y : y + height, x : x + width], (WIDTH, HEIGHT)).astype(np.float32)
+    return cv2.resize(photo[y : y + height, x : x + width], size).astype(np.float32)
 
 
 def painted(paper, mask, ink):
@@ -150,26 +150,37 @@ def painted(paper, mask, ink):
 
 
 def strip(script, photos, rng):
-    """A strip as the reader cuts it, and its ink without that of the lines above and below."""
-    mask = letters(rng.choice(SCRIPTS[script][1].split()), rng)
+    """`WIDTH` pixels of a line in this script, and of its ink."""
+    language, mask = rng.choice(SCRIPTS[script][1].split()), None
+    while mask is None:
+        mask = letters(phrase(language, rng), language, rng)
     if script == "latin" and rng.random() < 0.03:
         mask = mask[::-1, ::-1]
+    pixels, ink = line(mask, photos, rng)
+    start = rng.randint(0, max(0, ink.shape[1] - WIDTH))
+    # The reader repeats a short line.
+    return (a.take(range(start, start + WIDTH), 1, mode="wrap") for a in (pixels, ink))
+
+
+def line(mask, photos, rng):
+    """A strip as the reader cuts it, and its ink without that of the lines above and below."""
     height = int(HEIGHT / rng.uniform(1.1, 2.2))
     width = max(1, int(mask.shape[1] * height / len(mask) * rng.uniform(0.62, 1.2)))
     mask = cv2.resize(mask, (width, height), interpolation=cv2.INTER_AREA)
-    x = rng.uniform(min(0, WIDTH - width - 10), 12)
-    y, tilt = (HEIGHT - height) * rng.uniform(0.3, 0.7), rng.gauss(0, 0.008)
+    x = rng.uniform(1, 16)
+    size = (int(x + width + rng.uniform(3, 16)), HEIGHT)
+    y, tilt = (HEIGHT - height) * rng.uniform(0.3, 0.7), rng.gauss(0, 1.5 / max(width, WIDTH))
 
     def placed(mask, right=0.0, down=0.0):
         matrix = np.array([[1, 0, x + right], [tilt, 1, y + down - tilt * width / 2]])
-        return cv2.warpAffine(mask, matrix, (WIDTH, HEIGHT))
+        return cv2.warpAffine(mask, matrix, size)
 
     every = ink = placed(mask)
     for side in (-1, 1):
         if rng.random() < 0.35:
             beside = placed(mask, rng.uniform(-50, 50), side * height * rng.uniform(1.12, 1.6))
             every = np.maximum(every, beside)
-    paper = background(photos, rng)
+    paper = background(photos, size, rng)
     fill, outline = colours(paper, rng)
     if outline is not None:
         distance = cv2.distanceTransform((every < 128).astype(np.uint8), cv2.DIST_L2, 5)
@@ -182,9 +193,4 @@ def strip(script, photos, rng):
     small = cv2.resize(pixels, None, fx=scale, fy=scale, interpolation=cv2.INTER_AREA)
     _, jpeg = cv2.imencode(".jpg", small, [cv2.IMWRITE_JPEG_QUALITY, rng.randint(40, 95)])
     small = cv2.imdecode(jpeg, cv2.IMREAD_COLOR)
-    pixels = cv2.resize(small, (WIDTH, HEIGHT), interpolation=cv2.INTER_CUBIC)
-    if (end := int(x + width + 12)) < WIDTH:  # the reader repeats a short line
-        pixels, ink = (
-            a.take(range(WIDTH), 1, mode="wrap") for a in (pixels[:, :end], ink[:, :end])
-        )
-    return pixels, ink
+    return cv2.resize(small, size, interpolation=cv2.INTER_CUBIC), ink

@@ -53,7 +53,7 @@ def test_a_page_under_a_counter_is_searched_read_and_encoded_once(runtime, ocr, 
         return run
 
     networks = {
-        name: counted(name, getattr(ocr._networks, name)) for name in ("detector", "recogniser")
+        name: counted(name, getattr(ocr._networks, name)) for name in ("detector", "first_reader")
     }
     ocr = Ocr(replace(ocr._networks, **networks))
     encoder = replace(clip.text, network=counted("text", clip.text.network))
