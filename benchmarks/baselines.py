@@ -4,9 +4,10 @@ They stop at the embeddings, and so do less than memetag does.
 """
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
+import av
 import onnxruntime
 import open_clip
 import torch
@@ -47,8 +48,17 @@ def clip_of(bundle: Bundle) -> str:
     return next(s.options["encoder"] for s in bundle.manifest.detectors if s.kind == "memetag")
 
 
-def words(ocr: RapidOCR, file: Path) -> str:
-    return "\n".join(ocr(str(file)).txts or ())
+def words(ocr: RapidOCR, image: Path | Image.Image) -> str:
+    return "\n".join(ocr(image).txts or ())
+
+
+def stills(file: Path) -> list[Path | Image.Image]:
+    """The image, or two frames for each second of a clip."""
+    if file.suffix != ".mp4":
+        return [file]
+    with av.open(file) as clip:
+        step = round(clip.streams.video[0].average_rate / 2)
+        return [frame.to_image() for frame in islice(clip.decode(video=0), 0, None, step)]
 
 
 class Baseline:
@@ -64,13 +74,17 @@ class Baseline:
     @torch.inference_mode()
     def stream(self, files: Iterable[Path]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         files = iter(files)
-        while batch := list(islice(files, 32)):
-            with self.watch.stage("ocr"):
-                texts = [words(self._ocr, file) for file in batch]
+        while taken := list(islice(files, 32)):
             with self.watch.stage("decode"):
-                pixels = torch.stack([self._preprocess(Image.open(file)) for file in batch])
+                by_file = [stills(file) for file in taken]
+                batch = list(chain(*by_file))
+                images = (Image.open(x) if isinstance(x, Path) else x for x in batch)
+                pixels = torch.stack([self._preprocess(image) for image in images])
+            with self.watch.stage("ocr"):
+                texts = [words(self._ocr, image) for image in batch]
             with self.watch.stage("encode_image"):
                 image = self._clip.encode_image(pixels.to(self._device)).cpu()
             with self.watch.stage("encode_text"):
                 text = self._clip.encode_text(self._tokenize(texts).to(self._device)).cpu()
-            yield from zip(image, text, strict=True)
+            counts = [len(each) for each in by_file]
+            yield from zip(image.split(counts), text.split(counts), strict=True)

@@ -10,7 +10,8 @@ from PIL import Image
 
 from memetag.trainer.data.datasets import read_datasets
 
-NAMES = ["memes", "photos", "dense", "phone", "reposts", "mixed"]
+NAMES = ["memes", "photos", "dense", "phone", "clips", "scripts", "reposts", "mixed"]
+_SHARES = {"photos": 0.6, "dense": 0.15, "phone": 0.1, "clips": 0.05, "scripts": 0.25, "mixed": 0.6}
 _MIX = {"photos": 0.45, "memes": 0.25, "reposts": 0.25, "dense": 0.03, "phone": 0.02}
 
 
@@ -22,8 +23,7 @@ class Workloads:
         self._scratch = scratch
 
     def files(self, name: str, count: int) -> list[Path]:
-        share = {"photos": 0.6, "dense": 0.15, "phone": 0.1, "mixed": 0.6}.get(name, 1)
-        return getattr(self, f"_{name}")(max(2, round(share * count)))
+        return getattr(self, f"_{name}")(max(2, round(_SHARES.get(name, 1) * count)))
 
     def _from(self, *sources: str) -> list[Path]:
         files = sorted(row.image for row in self._rows if row.source in sources)
@@ -61,6 +61,36 @@ class Workloads:
             Image.fromarray((large + noise).clip(0, 255).astype(np.uint8)).save(
                 files[-1], quality=92
             )
+        return files
+
+    def _clips(self, count: int) -> list[Path]:
+        """Three seconds of H.264 that pan over a photo, under a caption that changes halfway."""
+        from clips import written
+        from heavy_images import RATE, encoded
+
+        def frames(n: int, photo: Image.Image):
+            for step in range(3 * RATE):
+                caption = f"day {n} of learning to cook" if step < 1.5 * RATE else "send help"
+                yield written(photo.crop((2 * step, 60, 2 * step + 640, 540)), caption)
+
+        files = []
+        for n, source in enumerate(self._photos(count)):
+            files.append(self._scratch / f"clip-{n}.mp4")
+            photo = Image.open(source).convert("RGB").resize((640 + 6 * RATE, 600))
+            files[-1].write_bytes(encoded(frames(n, photo)))
+        return files
+
+    def _scripts(self, count: int) -> list[Path]:
+        """Captions on photos, in each of the eight scripts that Tesseract reads."""
+        from reading_scripts import CAPTIONS, FONTS, drawn
+
+        files, rng = [], random.Random(0)
+        for n, source in enumerate(self._photos(count)):
+            script = list(CAPTIONS)[n % 8]
+            lines = rng.choice(CAPTIONS[script].split("|")).split("/")
+            files.append(self._scratch / f"script-{n}.jpg")
+            picture = drawn(lines, rng.choice(FONTS[script]), source, rng)
+            Image.fromarray(picture).save(files[-1], quality=92)
         return files
 
     def _reposts(self, count: int) -> list[Path]:
