@@ -21,7 +21,7 @@ _SPACE = SYMBOLS.index(" ")
 _SURE, _SURE_IF_ENGLISH = 0.98, 0.85
 _MARGIN = 3  # steps on each side of a word, which PP-OCR sees with it
 _CALL = 6  # what one more call of PP-OCR costs, in steps
-_MOST_DOUBTED = 0.7  # of a line; with more, PP-OCR reads it whole
+_MOST_DOUBTED = 0.5  # of a line; with more, PP-OCR reads it whole
 
 
 class FirstReader:
