@@ -60,13 +60,12 @@ def test_a_doubted_word_is_read_again_and_keeps_its_place(networks, own, word):
         best = chances.argmax(axis=1)
         space = best == SYMBOLS.index(" ")
         words = np.cumsum(space & ~np.roll(space, 1))
-        letters = (words == word) & ~space & (best != 0)
-        chances[letters] = np.eye(len(SYMBOLS))[SYMBOLS.index(OTHER)]
-        return [chances]
+        best[(words == word) & ~space & (best != 0)] = SYMBOLS.index(OTHER)
+        return [np.eye(len(SYMBOLS), dtype=np.float32)[best]]
 
     words, share = read(networks, unsure, strip(text))
     assert words == text
-    assert read(networks, own, strip(text))[1] < share < 0.4
+    assert 0 < share < 0.25
 
 
 def test_letters_that_it_does_not_know_are_not_guessed(networks, own):
