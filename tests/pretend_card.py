@@ -1,16 +1,17 @@
 """Enough of torch.cuda to run `runtime/gpu/cuda.py` on a CPU, called with torch's own signatures.
 
 A graph replays the operators that it captured on the same tensors, and runs no Python of its
-network, as a real one does. Streams, and whatever can race on them, are not imitated.
+network, as a real one does. Streams are only told apart: nothing races on them.
 """
 
 from contextlib import contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 from unittest.mock import create_autospec
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 
 class Graph(TorchDispatchMode):
@@ -26,13 +27,15 @@ class Graph(TorchDispatchMode):
     @torch.inference_mode()
     def replay(self):
         for run, result in self.steps:
-            result.copy_(run())
+            for old, new in zip(tree_leaves(result), tree_leaves(run()), strict=True):
+                old.copy_(new)
 
 
 class Card:
     def __init__(self, memory):
         self.memory, self.fraction, self.peak = memory, 1, 0
         self.captures, self.pools = 0, set()
+        self.captured_on, self.run_on = set(), set()  # streams
 
     def use(self, size):
         if size > self.memory * self.fraction:
@@ -42,6 +45,7 @@ class Card:
     @contextmanager
     def capture(self, graph, pool, stream, capture_error_mode):
         self.captures += 1
+        self.captured_on.add(stream)
         self.pools.add(pool := pool or object())
         graph.pool = lambda: pool
         with graph:
@@ -58,7 +62,7 @@ def install(monkeypatch, memory):
         "memory_allocated": lambda: 0,
         "max_memory_allocated": lambda: card.peak,
         "synchronize": lambda: None,
-        "stream": nullcontext,
+        "stream": lambda stream: nullcontext(card.run_on.add(stream)),
         "graph": card.capture,
         "Event": lambda blocking: SimpleNamespace(record=lambda: None, synchronize=lambda: None),
     }
@@ -66,7 +70,8 @@ def install(monkeypatch, memory):
         checked = create_autospec(getattr(torch.cuda, name), side_effect=function)
         monkeypatch.setattr(torch.cuda, name, checked)
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
-    monkeypatch.setattr("memetag.models.runtime.gpu.cuda._stream", object)
+    for name in ("_stream", "_capture_stream"):
+        monkeypatch.setattr(f"memetag.models.runtime.gpu.cuda.{name}", cache(object))
     monkeypatch.setattr("memetag.models.runtime.gpu.cuda._sleep_while_waiting", lambda _: None)
     monkeypatch.setattr(torch.Tensor, "cuda", torch.Tensor.clone)
     monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)

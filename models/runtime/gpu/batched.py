@@ -52,7 +52,9 @@ class BatchedNetwork(Batcher[Array, Array]):
         if runtime.device == "cuda":
             self._buffers = [buffer.pin_memory() for buffer in self._buffers]
             prepare = CudaGraphs(self._outputs, self._buffers, runtime.processes).prepare
-        self._batches = {shape: self._prepared(prepare, shape, n) for shape, n in shapes.items()}
+        # From the largest batch down, so that the smaller ones find their memory in its.
+        in_order = sorted(shapes, key=lambda shape: -shapes[shape] * math.prod(shape))
+        self._batches = {shape: self._prepared(prepare, shape, shapes[shape]) for shape in in_order}
         self._fitting = lru_cache(4096)(self._smallest_shape)
         super().__init__(self._in_batches, lambda x: self._fitting(x.shape), max(shapes.values()))
 
@@ -63,7 +65,6 @@ class BatchedNetwork(Batcher[Array, Array]):
     def _prepared(
         self, prepare: Callable[[list[Tensor]], Callable[[int], Tensor]], shape: Shape, rows: int
     ) -> list[_Batch]:
-        """From the largest down, so that the smaller ones find their memory in its."""
         batches: list[_Batch] = []
         while rows and len(batches) < _BATCH_SIZES:
             views = zip(self._buffers, [(rows, *shape), (rows, len(shape))], strict=True)

@@ -24,6 +24,10 @@ _WORKING_SHARE = 0.25
 _BLOCKING_SYNC = 4  # CU_CTX_SCHED_BLOCKING_SYNC
 
 _stream = once(torch.cuda.Stream)
+# Nothing ever runs on this one. When any thread drops an output, torch records an event on the
+# stream that filled it, which would break a capture there. And when a graph is dropped, some
+# versions of torch free the workspace that cuBLAS has used on the stream of its capture.
+_capture_stream = once(torch.cuda.Stream)
 _stream_lock = threading.Lock()
 _graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
 
@@ -34,7 +38,8 @@ class CudaGraphs:
     def __init__(
         self, forward: Callable[..., Tensor], buffers: list[Tensor], processes: int
     ) -> None:
-        gc.collect()  # a dropped network's graphs must not be destroyed in the middle of a capture
+        with CAPTURE_LOCK:  # a dropped network's graphs must not be destroyed during a capture
+            gc.collect()
         card = torch.cuda.current_device()
         _sleep_while_waiting(card)
         torch.cuda.set_per_process_memory_fraction(1 / processes, card)
@@ -46,17 +51,18 @@ class CudaGraphs:
     def prepare(self, staged: list[Tensor]) -> Callable[[int], Tensor]:
         """`staged` has a view of the start of each buffer. Raises OutOfMemoryError."""
         given = [b[: x.numel()].view(x.shape) for b, x in zip(self._buffers, staged, strict=True)]
-        graph, stream = torch.cuda.CUDAGraph(), _stream()
+        graph = torch.cuda.CUDAGraph()
         with CAPTURE_LOCK, _stream_lock:
             torch.cuda.synchronize()  # the weights came on another stream
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
-            with torch.cuda.stream(stream):
+            with torch.cuda.stream(_stream()):
                 self._forward(*given)  # cuDNN and cuBLAS set themselves up as they first run it
             if len(given[0]) > 1 and torch.cuda.max_memory_allocated() - before > self._allowed:
                 raise torch.OutOfMemoryError
             other = next(iter(_graphs), None)
-            with torch.cuda.graph(graph, other.pool() if other else None, stream, "thread_local"):
+            pool = other.pool() if other else None
+            with torch.cuda.graph(graph, pool, _capture_stream(), "thread_local"):
                 found = self._forward(*given)
             _graphs.add(graph)
         return partial(_replay, graph, staged, given, found)
