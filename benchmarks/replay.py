@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from memetag.models import job, proof
-from memetag.models.detectors.layers import Head
 from memetag.models.encoders.passages import Passages
 from memetag.models.encoders.spelling import plain
 from memetag.models.pipeline import Pipeline
@@ -32,10 +31,6 @@ def _batch_keys(network: BatchedNetwork, staged: list[torch.Tensor], rows: int) 
     return [_key(len(network._buffers[0]), x) for x in own]
 
 
-def _head_keys(head: Head, image: np.ndarray, text: np.ndarray) -> list[str]:
-    return [_key(len(head._weights), row) for row in np.hstack([image, text])]
-
-
 def _as_with_a_card() -> None:
     choose = device.Runtime.choose
     device._has_a_driver = device._torch_sees_a_card = lambda: True
@@ -46,24 +41,18 @@ def _as_with_a_card() -> None:
 
 def record() -> dict[str, np.ndarray]:
     """What this process's networks give from now on is added to the dict."""
-    outputs, prepare, run_head = {}, BatchedNetwork._without_a_graph, Head.__call__
+    outputs, prepare = {}, BatchedNetwork._without_a_graph
 
     def recorded(network, staged):
         def run(rows):
-            found = prepare(network, staged)(rows)
-            outputs.update(zip(_batch_keys(network, staged, rows), found.numpy(), strict=True))
-            return found
+            keys, found = _batch_keys(network, staged, rows), prepare(network, staged)(rows)
+            # An input's first output stands, since it may be another network's input.
+            return torch.from_numpy(np.stack([*map(outputs.setdefault, keys, found.numpy())]))
 
         return run
 
-    def recorded_head(head, image, text):
-        found = run_head(head, image, text)
-        for row, key in enumerate(_head_keys(head, image, text)):
-            outputs.update({f"{key} {n}": output[row] for n, output in enumerate(found)})
-        return found
-
     _as_with_a_card()
-    BatchedNetwork._without_a_graph, Head.__call__ = recorded, recorded_head
+    BatchedNetwork._without_a_graph = recorded
     return outputs
 
 
@@ -78,12 +67,6 @@ def replay(file: Path) -> None:
 
         return run
 
-    def replayed_head(head, image, text):
-        # A head is no CUDA graph, so the host makes each of torch's calls: here, on no rows.
-        found = head._forward(head._weights, head._there(image[:0]), head._there(text[:0]))
-        keys = _head_keys(head, image, text)
-        return [np.stack([outputs[f"{key} {n}"] for key in keys]) for n in range(len(found))]
-
     def as_if_new(*arguments):
         if next(memes) % _FORGET_EVERY == 0:
             plain.cache_clear()  # or a meme's second round would find its words spelled
@@ -91,6 +74,6 @@ def replay(file: Path) -> None:
         return assess(*arguments)
 
     _as_with_a_card()
-    BatchedNetwork._without_a_graph, Head.__call__ = replayed, replayed_head
+    BatchedNetwork._without_a_graph = replayed
     Pipeline._assess = as_if_new
     job.time = SimpleNamespace(perf_counter=time.thread_time)

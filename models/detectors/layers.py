@@ -13,31 +13,21 @@ from memetag.models.runtime.network import Array
 Tensor: TypeAlias = Any  # numpy's or torch's
 Weights: TypeAlias = Mapping[str, Tensor]
 Forward: TypeAlias = Callable[[Weights, Tensor, Tensor], list[Tensor]]
+# A forward pass with its weights, on rows of picture and text vectors.
+Head: TypeAlias = Callable[[Array, Array], list[Array]]
 
 _ROWS_AT_ONCE = 1024  # a long text on many frames makes thousands
 
 
-class Head:
-    """A network on rows of picture and text vectors. It takes and gives numpy arrays."""
+def plain_head(forward: Forward, weights: Mapping[str, Array]) -> Head:
+    """In numpy, on the calling thread."""
 
-    def __init__(self, forward: Forward, weights: Mapping[str, Array], device: str | None) -> None:
-        """With a `device`, torch runs it there."""
-        self._forward = forward
-        self._there: Callable[[Array], Tensor] = np.asarray
-        self._back: Callable[[Tensor], Array] = np.asarray
-        if device:
-            import torch
+    def head(image: Array, text: Array) -> list[Array]:
+        parts = (slice(i, i + _ROWS_AT_ONCE) for i in range(0, len(image), _ROWS_AT_ONCE))
+        found = [forward(weights, image[rows], text[rows]) for rows in parts]
+        return [np.concatenate(output) for output in zip(*found, strict=True)]
 
-            self._there = lambda x: torch.as_tensor(x, device=device)
-            self._back = lambda x: x.numpy(force=True)
-        self._weights = {name: self._there(value) for name, value in weights.items()}
-
-    def __call__(self, image: Array, text: Array) -> list[Array]:
-        chunks = [
-            self._forward(self._weights, self._there(image[rows]), self._there(text[rows]))
-            for rows in (slice(i, i + _ROWS_AT_ONCE) for i in range(0, len(image), _ROWS_AT_ONCE))
-        ]
-        return [np.concatenate([*map(self._back, output)]) for output in zip(*chunks, strict=True)]
+    return head
 
 
 def linear(w: Weights, name: str, x: Tensor, *, bias: bool = True) -> Tensor:

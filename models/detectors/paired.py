@@ -1,7 +1,7 @@
 """What the gate and MemeTAG share: a small network on the vectors of picture and words."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -16,16 +16,13 @@ from threadpoolctl import threadpool_limits
 from memetag.models.budget import Budget
 from memetag.models.bundles.manifest import DetectorSpec, Frozen
 from memetag.models.detectors.detector import Detector, Finding, summarised
-from memetag.models.detectors.layers import Forward, Head
+from memetag.models.detectors.layers import Forward, plain_head
 from memetag.models.encoders.clip import Clip
 from memetag.models.encoders.encoder import PictureEncoder, TextEncoder
 from memetag.models.encoders.text_model import TextModel, TextModelSpec
 from memetag.models.errors import BundleError
 from memetag.models.features import Frame, Vectors
-from memetag.models.runtime.batcher import Batcher
 from memetag.models.runtime.device import Runtime
-
-_GPU_BATCH = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,23 +70,25 @@ class PairDetector(Detector):
         options = PairOptions.model_validate(spec.options)
         threadpool_limits(1, "blas")  # each core has a post of its own
         self.weights = _weights(files[spec.files[0]], forward, options.widths, shapes)
-        self.network = Head(forward, self.weights, runtime.device if runtime.batched else None)
+        if runtime.batched:
+            from memetag.models.detectors.batched import batched_head
+
+            self.network = batched_head(forward, self.weights, options.widths, runtime)
+        else:
+            self.network = plain_head(forward, self.weights)
         with ThreadPoolExecutor(1) as beside:
             text_model = options.text_model
             loading = text_model and beside.submit(TextModel.load, text_model, files, runtime)
             clip = Clip.load(options.encoder, runtime)
         words = loading.result().windows if loading else clip.text
         self.encoders = self.inputs = PairEncoders(clip.picture, words)
-        self._run: Callable[[list[Pair]], list[Finding]] = self.findings
-        if runtime.batched:
-            self._run = Batcher(self._run, lambda _: None, _GPU_BATCH)
 
     def detect(self, frames: Sequence[Frame], budget: Budget) -> list[Finding]:
-        return self._run([self.inputs.pair(frame) for frame in frames])
+        return self.findings([self.inputs.pair(frame) for frame in frames])
 
     @abstractmethod
     def findings(self, pairs: list[Pair]) -> list[Finding]:
-        """On a GPU, the pairs are from many posts."""
+        """One for each pair."""
 
 
 def _weights(

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from memetag.models.detectors.gate import siamese
-from memetag.models.detectors.layers import Head, Weights
+from memetag.models.detectors.layers import Head, Weights, plain_head
 from memetag.models.detectors.memetag import memetag
 
 
@@ -79,7 +79,8 @@ class MemeTag(nn.Module):
         return memetag(weights_of(self), image, text, tasks=len(self.heads), dropout=dropout)
 
     def served(self) -> Head:
-        return Head(partial(memetag, tasks=len(self.heads)), self.state_dict(), "cpu")
+        weights = {name: x.numpy(force=True) for name, x in self.state_dict().items()}
+        return plain_head(partial(memetag, tasks=len(self.heads)), weights)
 
 
 def _narrowed(given: int, inner: int, found: int, *, bias: bool) -> nn.ModuleDict:

@@ -3,7 +3,7 @@
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import groupby
 from threading import Event
 
@@ -15,11 +15,16 @@ import pytest
 import torch
 from pictures import CAPTION, card, encode, scene, write_on
 from PIL import Image
+from safetensors.numpy import load
 from safetensors.torch import save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from memetag.models.budget import Budget
 from memetag.models.bundles.bundle import Bundle
+from memetag.models.detectors.batched import batched_head
+from memetag.models.detectors.gate import siamese
+from memetag.models.detectors.layers import unit
+from memetag.models.detectors.memetag import memetag
 from memetag.models.encoders.batched_text import batched_layers
 from memetag.models.encoders.clip import Clip
 from memetag.models.encoders.text_model import TextModel, TextModelSpec
@@ -141,12 +146,52 @@ def test_waiting_inputs_of_one_shape_run_together_and_fail_together():
         calls = [pool.submit(batcher, ["a"])]
         started.wait()
         calls += [pool.submit(batcher, x) for x in (["bb", "c", "dd"], ["ee"], ["bad", "f"])]
-        while batcher._waiting.qsize() < 3:
+        while len(batcher._waiting) < 3:
             pass
         release.set()
     assert [call.result() for call in calls[:3]] == [["A"], ["BB", "C", "DD"], ["EE"]]
     assert isinstance(calls[3].exception(), ValueError)
     assert sorted(batches) == [["a"], ["bad"], ["bb", "dd", "ee"], ["c", "f"]]
+
+
+def test_a_caller_that_is_interrupted_leaves_the_others_inputs_to_them():
+    batches, release = [], Event()
+
+    def shout(words):
+        batches.append(words)
+        release.wait()
+        if len(batches) == 2:
+            raise KeyboardInterrupt
+        return [word.upper() for word in words]
+
+    batcher = Batcher(shout, len, 8)
+    with ThreadPoolExecutor(3) as pool:
+        calls = [pool.submit(batcher, ["a"])]
+        while not batches:
+            pass
+        calls += [pool.submit(batcher, [word]) for word in "bc"]
+        while len(batcher._waiting) < 2:
+            pass
+        release.set()
+    answers = {word: c.exception() or c.result() for word, c in zip("abc", calls, strict=True)}
+    assert sum(answer == [word.upper()] for word, answer in answers.items()) == 2
+
+
+@pytest.mark.parametrize("kind", ["gate", "memetag"])
+def test_a_head_gives_the_same_in_a_graph(kind, batched, monkeypatch):
+    bundle = Bundle.open()
+    [spec] = [each for each in bundle.manifest.detectors if each.kind == kind]
+    weights = {k: v.astype("f4") for k, v in load(bundle.files[spec.files[0]]).items()}
+    forward = siamese if kind == "gate" else partial(memetag, tasks=len(spec.options["tasks"]))
+    widths = spec.options["width"], spec.options["text_width"]
+    if batched.device == "cpu":
+        pretend_card.install(monkeypatch, memory=1)
+        monkeypatch.setattr(torch, "as_tensor", lambda x, device: torch.from_numpy(x))
+    head = batched_head(forward, weights, widths, replace(batched, device="cuda"))
+    for rows in (70, 1):
+        given = [unit(np.random.default_rng(rows).random((rows, n), "f4")) for n in widths]
+        for ours, theirs in zip(head(*given), forward(weights, *given), strict=True):
+            np.testing.assert_allclose(ours, theirs, atol=1e-3, strict=True)
 
 
 def total(batch, sizes):
@@ -183,6 +228,7 @@ def test_graphs_are_captured_at_load_within_a_share_of_the_card(runtime, monkeyp
     assert (card.fraction, card.captures, len(card.pools)) == (1 / 8, 2 * (3 + 1), 1)
     assert many_sums_are_right(networks)
     assert card.captures == 8
+    assert len(card.captured_on) == len(card.run_on - card.captured_on) == len(card.run_on) == 1
     with pytest.raises(torch.OutOfMemoryError, match="no room"):
         BatchedNetwork(costly, shared, {(41,): 2}, torch.float)
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from memetag.cli.output import progress
 from memetag.models.detectors.gate import cca_svm, siamese
-from memetag.models.detectors.layers import Head
+from memetag.models.detectors.layers import plain_head
 from memetag.models.detectors.memetag import memetag, worst_windows
 from memetag.models.detectors.paired import Pair
 from memetag.trainer.fit.atin import Atin
@@ -29,7 +29,7 @@ def seeded():
 
 def served(forward, weights, image, text):
     """As a CPU serves it, with numpy, which must agree with torch."""
-    head = Head(forward, {name: x.numpy() for name, x in weights.items()}, None)
+    head = plain_head(forward, {name: x.numpy() for name, x in weights.items()})
     found = [torch.from_numpy(x) for x in head(image.numpy(), text.numpy())]
     torch.testing.assert_close(found, forward(weights, image, text), rtol=1e-4, atol=1e-4)
     return found
