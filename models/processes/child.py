@@ -10,12 +10,15 @@ from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from memetag.models.errors import BadPost, BundleError
 from memetag.models.job import Job, Outcome
 from memetag.models.processes.server import LoadedBundle, ModelFailure, Server, packed, received
 from memetag.models.settings import ModelSettings
+
+if TYPE_CHECKING:
+    from memetag.models.runtime.device import Runtime
 
 # Not multiprocessing, which would run the caller's script again in the child.
 _PROGRAM = "from memetag.models.processes.server import serve; serve({})"
@@ -133,6 +136,12 @@ class Child:
             call.answer.set_exception(answer)
         else:
             call.answer.set_result(answer)
+
+
+def settings_alike(settings: ModelSettings, first: "Runtime | LoadedBundle") -> ModelSettings:
+    """The others follow the first process, in which the card may have failed its check."""
+    device = "cuda" if first.batched else "cpu"
+    return settings.model_copy(update={"processes": first.processes, "device": device})
 
 
 def check_alike(loaded: LoadedBundle, scores_fingerprint: str) -> None:

@@ -16,7 +16,7 @@ from memetag.models.errors import BadPost, SetupError
 from memetag.models.job import Job, Outcome
 from memetag.models.pipeline import Pipeline
 from memetag.models.post import Content
-from memetag.models.processes.child import Child, check_alike
+from memetag.models.processes.child import Child, check_alike, settings_alike
 from memetag.models.processes.server import LoadedBundle, ModelFailure
 from memetag.models.settings import ModelSettings
 
@@ -37,8 +37,7 @@ class Pipelines:
     def __init__(self, pipeline: Pipeline, settings: ModelSettings) -> None:
         """The children start with the first backlog, or now if `settings` give their number."""
         self._pipeline, runtime = pipeline, pipeline.runtime
-        alike = {"processes": runtime.processes, "device": "cuda" if runtime.batched else "cpu"}
-        self._settings = settings.model_copy(update=alike)
+        self._settings = settings_alike(settings, runtime)
         self._lock = threading.Lock()
         self._vacancies = runtime.processes - 1
         self._children: dict[Child, Future[LoadedBundle]] = {}

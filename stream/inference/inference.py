@@ -190,7 +190,7 @@ class Inference:
         now, bundle = asyncio.get_running_loop().time(), self.current
         metrics.BATCH_SIZE.observe(len(batch))
         jobs, seconds = [request.item for request in batch], self._settings.batch_timeout
-        answer = asyncio.create_task(self._process.assess(bundle, jobs))
+        answer = self._process.assess(bundle, jobs)
         timeout = asyncio.create_task(clock(seconds))
         try:
             await asyncio.wait([answer, timeout], return_when=asyncio.FIRST_COMPLETED)

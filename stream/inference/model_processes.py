@@ -8,9 +8,9 @@ from collections.abc import Collection, Sequence
 from functools import partial
 from typing import NoReturn
 
-from memetag.models.errors import BadPost
+from memetag.models.errors import BadPost, SetupError
 from memetag.models.job import Job, Outcome
-from memetag.models.processes.child import Child, check_alike
+from memetag.models.processes.child import Child, check_alike, settings_alike
 from memetag.models.processes.server import LoadedBundle, ModelFailure
 from memetag.models.settings import ModelSettings
 from memetag.stream import logs
@@ -34,26 +34,30 @@ class ModelProcesses:
         loaded = await wrap_future(self._first.load(settings, canary))
         while len(self._children) < loaded.processes:
             self._start()
-        device = "cuda" if loaded.batched else "cpu"  # the card may have failed its check
-        alike = settings.model_copy(update={"processes": loaded.processes, "device": device})
-        loading = (wrap_future(child.load(alike, canary)) for child in self._children[1:])
-        for other in await gather(*loading):
-            check_alike(other, loaded.scores_fingerprint)
+        alike = settings_alike(settings, loaded)
+        loading = [wrap_future(child.load(alike, canary)) for child in self._children[1:]]
+        await gather(*loading, return_exceptions=True)
+        try:
+            for other in loading:
+                check_alike(other.result(), loaded.scores_fingerprint)
+        except (SetupError, ModelFailure):
+            self._drop_other_bundles()  # or those that did load it would hold its memory
+            raise
         self.bundles[loaded.name] = loaded
         return loaded
 
     def keep(self, bundles: Collection[str]) -> None:
         if self.bundles.keys() - bundles:
             self.bundles = {name: b for name, b in self.bundles.items() if name in bundles}
-            for child in self._children:
-                child.keep(self.bundles)
+            self._drop_other_bundles()
 
-    async def assess(
+    def assess(
         self, bundle: LoadedBundle, jobs: Sequence[Job], *, in_shadow: bool = False
-    ) -> list[Outcome | BadPost]:
+    ) -> Future[list[Outcome | BadPost]]:
+        """It is sent at once, so it comes before any `keep` that drops its bundle."""
         light = all(job.lane == "light" for job in jobs)
         child = min(self._children, key=lambda child: child.in_hand) if light else self._first
-        return await wrap_future(child.assess(bundle.name, jobs, in_shadow=in_shadow))
+        return wrap_future(child.assess(bundle.name, jobs, in_shadow=in_shadow))
 
     async def picture_to_send(self, image: bytes) -> bytes | None:
         return await wrap_future(self._first.picture_to_send(image))
@@ -73,6 +77,10 @@ class ModelProcesses:
         for child in self._children:
             child.kill()
         await wait(self._ends)
+
+    def _drop_other_bundles(self) -> None:
+        for child in self._children:
+            child.keep(self.bundles)
 
     def _start(self) -> Child:
         child = Child.start()

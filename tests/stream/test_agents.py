@@ -5,15 +5,17 @@ import functools
 import json
 from dataclasses import replace
 from hashlib import sha256
+from weakref import WeakSet
 
 import pytest
 from kafka_rig import json_post
 
+from memetag.models.errors import SetupError
 from memetag.stream.wire import links
 from memetag.stream.wire.records import History
 
 from .in_process import rise, running, until
-from .stand_in.pipeline import bundle
+from .stand_in.pipeline import Pipeline, bundle
 
 POSTS = ("memetag.posts", 0)
 WORDS = "they ruin our town"
@@ -260,3 +262,52 @@ async def test_the_shadow_sees_a_wordless_picture_if_either_bundle_scores_it(
         await worker.shadow(tmp_path / "shadow")
         await worker.judge(b"|wordless")
     assert [result for result in results if counts[result]()] == ([expected] if expected else [])
+
+
+@in_a_loop
+async def test_a_swap_just_as_a_post_goes_to_the_models_restarts_nothing(tmp_path):
+    bundle("0.8").save(tmp_path / "next")
+    batches, restarts = rise("memetag_batch_size_count"), rise("memetag_model_restarts_total")
+    async with running() as worker:
+        settings = worker.settings.model_copy(update={"model": tmp_path / "next"})
+        loaded = await worker.inference.load(settings)
+        await worker.deliver(worker.record(b"fine"))
+        while not batches():  # noqa: ASYNC110 (to come in the loop's very next turn)
+            await asyncio.sleep(0)
+        worker.inference.use(loaded, None)
+        await until(worker.verdicts)
+    assert (decisions(worker.verdicts()), restarts()) == (["allow"], 0)
+
+
+@in_a_loop
+async def test_a_bundle_that_one_process_cannot_load_stays_in_no_other(tmp_path, monkeypatch):
+    bundle().save(tmp_path / "next")
+    loaded, load = WeakSet(), Pipeline.load
+
+    def only_the_first_has_memory(settings, shared):
+        if loaded:
+            raise SetupError("The card is out of memory.")
+        loaded.add(pipeline := load(settings, shared))
+        return pipeline
+
+    async with running(processes=2) as worker:
+        monkeypatch.setattr(Pipeline, "load", only_the_first_has_memory)
+        with pytest.raises(SetupError, match="out of memory"):
+            await worker.shadow(tmp_path / "next")
+        await until(lambda: not loaded)
+        assert decisions(await worker.judge(b"fine")) == ["allow"]
+
+
+@in_a_loop
+async def test_an_edit_is_known_by_posted_at_though_the_first_post_is_judged_last(answers):
+    answers += [links.Unavailable("busy"), b"fine"]
+    async with running(url_hosts="cdn.invalid") as worker:
+        await worker.finish(first := worker.record(LINK))
+        await asyncio.sleep(0.002)
+        await worker.finish(replace(worker.record(b"harm"), key=first.key))
+        await asyncio.sleep(0.002)
+        await worker.finish(*worker.written("retries"))
+    edit, late = worker.verdicts()
+    assert (late["id"], decisions([edit, late])) == (edit["id"], ["review", "allow"])
+    assert late["judged_at"] > edit["judged_at"] and late["posted_at"] < edit["posted_at"]
+    assert late["source"]["offset"] < edit["source"]["offset"]
