@@ -28,6 +28,7 @@ ROW = np.dtype(
         ("offset", "<i8"),  # of its record in the window topic, which the reader fills in
         ("line", "<u2"),
         ("again", "?"),  # the post had a verdict before
+        ("posted_at", "<f8"),  # or 0
         ("found_at", "<f8"),
         ("position", "<i8"),  # the bank's, when the post was matched
         ("id", "<u8"),
@@ -38,17 +39,18 @@ ROW = np.dtype(
         ("words", "u1", _WORD_HASHES),
     ]
 )
-_NAMESAKE = np.dtype([(name, ROW[name]) for name in ("post", "id", "found_at")])
-_PLACE = np.dtype([(name, ROW[name]) for name in ("offset", "line", "post", "id")])
-_OF_POST, _OF_PART = struct.Struct("<8xH?dq8s8s"), struct.Struct(f"8s8s32s{_WORD_HASHES}s")
+_NAMESAKE = np.dtype([(name, ROW[name]) for name in ("post", "id", "posted_at", "found_at")])
+_PLACE = np.dtype([(name, ROW[name]) for name in ("offset", "line", "post", "id", "posted_at")])
+_OF_POST, _OF_PART = struct.Struct("<8xH?ddq8s8s"), struct.Struct(f"8s8s32s{_WORD_HASHES}s")
 
 Rows = NDArray[np.void]
 
 
 def rows_of(kept: Kept, line: int, position: int, *, again: bool) -> bytes:
     envelope, found_at = kept.envelope, kept.found_at.timestamp()
+    posted_at = envelope.posted_at.timestamp() if envelope.posted_at else 0
     post = _hash(f"{envelope.source}\n{envelope.id}")
-    start = _OF_POST.pack(line, again, found_at, position, _hash(envelope.id), post)
+    start = _OF_POST.pack(line, again, posted_at, found_at, position, _hash(envelope.id), post)
     return b"".join([start + end for each in kept.findings for end in _row_ends(each)])
 
 
@@ -134,16 +136,16 @@ class Index:
 
 def places_of(rows: Rows, posts: NDArray[np.uint64]) -> Rows:
     """Where the lines of these posts are. `posts` is sorted."""
-    return rows[["offset", "line", "post", "id"]][_among(rows["post"], posts)].astype(_PLACE)
+    return _fields(rows, _PLACE, _among(rows["post"], posts))
 
 
 def namesakes_of(rows: Rows, ids: NDArray[np.uint64]) -> Rows:
     """When the posts with these ids were judged. `ids` is sorted."""
-    return rows[["post", "id", "found_at"]][_among(rows["id"], ids)].astype(_NAMESAKE)
+    return _fields(rows, _NAMESAKE, _among(rows["id"], ids))
 
 
 class Latest:
-    """For each id, the last post under it. A post that is judged again keeps its first time."""
+    """For each id, the post that was judged last. One that is judged again keeps its first time."""
 
     def __init__(self, namesakes: Rows) -> None:
         in_order = namesakes[namesakes["found_at"].argsort(kind="stable")]
@@ -153,9 +155,12 @@ class Latest:
         self._latest = newest_first[newest]
 
     def edits(self, places: Rows) -> dict[int, float]:
-        """For each of these posts that is not the last under its id, when that one was judged."""
+        """For each of these posts that has an edit, when that was judged.
+
+        An older post that was only slow to be judged is no edit.
+        """
         latest = self._latest[self._ids.searchsorted(places["id"])]
-        edited = latest["post"] != places["post"]
+        edited = (latest["post"] != places["post"]) & (latest["posted_at"] >= places["posted_at"])
         posts, times = places["post"][edited], latest["found_at"][edited]
         return dict(zip(posts.tolist(), times.tolist(), strict=True))
 
@@ -166,6 +171,10 @@ def by_post(places: Rows, most: int) -> list[Rows]:
     groups = firsts[posts] // most
     order = groups.argsort(kind="stable")
     return np.split(places[order], np.flatnonzero(np.diff(groups[order])) + 1)
+
+
+def _fields(rows: Rows, kind: np.dtype[np.void], chosen: NDArray[np.bool_]) -> Rows:
+    return rows[list(kind.names or ())][chosen].astype(kind)
 
 
 def _among(values: NDArray[np.uint64], in_order: NDArray[np.uint64]) -> NDArray[np.bool_]:

@@ -179,7 +179,7 @@ class Window:
                 last = None
                 continue
             last, values = offset, (record.value or b"").split(b"\n")
-            for _, line, post, _ in group:
+            for _, line, post, *_ in group:
                 try:
                     found.append((post, _KEPT.validate_json(values[line])))
                 except (ValueError, IndexError):

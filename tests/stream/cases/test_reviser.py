@@ -35,7 +35,8 @@ def judged(offset=0, *, after_ms=0):
         Source(topic="t", partition=0, offset=offset),
     )
     part = Finding.of(JUDGE.part(IMAGE, None, Assessment(text="words", scores={"harmful": 0.1})))
-    kept = Kept(Envelope(id="post", source=source), [], [part], None, (), False, at, None)
+    envelope = Envelope(id="post", source=source, posted_at=NOW - timedelta(seconds=9 - offset))
+    kept = Kept(envelope, [], [part], None, (), False, at, None)
     id = kept.verdict(JUDGE).verdict_id
     return replace(kept, standing=Standing(id, id, at, False))
 
@@ -44,20 +45,34 @@ def update(replica, *lines, edited_at=inf):
     return reviser.Reviser(None, replica, None, None, lambda: JUDGE)._update(0, lines, edited_at)
 
 
+def edits_among(*lines):
+    """The rows of these lines, and the time of each post's edit."""
+    rows = index.Index()
+    for offset, kept in enumerate(lines):
+        rows.add(offset, index.rows_of(kept, 0, 0, again=False))
+    (block,) = rows.blocks()
+    return block, index.Latest(index.namesakes_of(block, block["id"])).edits(block)
+
+
 @pytest.mark.parametrize(
     ("first_ms", "edit_ms", "revised"),
     [([0], [0.1], False), ([0], [1.5], False), ([0], [1.7], True), ([0, 900], [50, 950], False)],
     ids=["the same", "the next", "the one after", "both delivered again"],
 )
 def test_a_revision_never_reaches_the_millisecond_of_an_edit(replica, first_ms, edit_ms, revised):
-    lines, rows = [judged(after_ms=ms) for ms in first_ms], index.Index()
-    for offset, kept in enumerate([*lines, *(judged(1, after_ms=ms) for ms in edit_ms)]):
-        rows.add(offset, index.rows_of(kept, 0, 0, again=False))
-    (block,) = rows.blocks()
-    ((post, edited_at),) = index.Latest(index.namesakes_of(block, block["id"])).edits(block).items()
+    lines = [judged(after_ms=ms) for ms in first_ms]
+    block, edits = edits_among(*lines, *(judged(1, after_ms=ms) for ms in edit_ms))
+    ((post, edited_at),) = edits.items()
     replica.apply(BLOCK)
     assert post == block["post"][0]
     assert bool(update(replica, *lines, edited_at=edited_at).verdict) == revised
+
+
+def test_an_edit_is_revised_though_the_post_before_it_was_judged_just_after_it(replica):
+    block, edits = edits_among(edit := judged(1), judged(0, after_ms=0.5))
+    replica.apply(BLOCK)
+    assert update(replica, edit, edited_at=edits.get(block["post"][0], inf)).verdict
+    assert block["post"][1] not in edits  # which a consumer that goes by `judged_at` holds
 
 
 def test_a_revision_that_may_not_have_gone_out_goes_again_with_its_id(replica):
