@@ -8,7 +8,7 @@ services:
       target: cuda
       args:
         ENCODERS: ${ENCODERS:-}
-    mem_limit: 12g
+    mem_limit: 26g  # for up to 6 model processes
     deploy:
       resources:
         reservations:

@@ -1,6 +1,7 @@
 """Compose and Kubernetes, as their own tools render them, against what memetag really takes."""
 
 import json
+import math
 import re
 
 import kubernetes_validate
@@ -10,6 +11,8 @@ import yaml
 
 from memetag.cli.main import application
 from memetag.local.programs import KAFKA_VERSION
+from memetag.models.budget import HEAVY_MEMORY
+from memetag.models.runtime import processes
 from memetag.models.settings import ENV_PREFIX
 from memetag.stream.settings import WorkerSettings
 from memetag.stream.worker import _CLOSING_SECONDS
@@ -111,7 +114,11 @@ def test_kubernetes(kubectl, deploy, stages, overlay, device):
     settings = settings_of(variables_of(stages[device]) | variables)
     assert settings.log_format == "json" and settings.use_bank
     assert worker["image"] == f"memetag:{device}"
-    assert ("nvidia.com/gpu" in worker["resources"]["limits"]) == (device == "cuda")
+    limits = worker["resources"]["limits"]
+    assert ("nvidia.com/gpu" in limits) == (device == "cuda")
+    needed = math.ceil((int(limits["cpu"]) - 1) / processes._CORES[device])  # beside the worker
+    memory = int(limits["memory"].removesuffix("Gi")) * 2**30
+    assert memory >= HEAVY_MEMORY + needed * processes._BYTES[device]
     assert pod["terminationGracePeriodSeconds"] > settings.drain_timeout + _CLOSING_SECONDS
     assert f"USER {pod['securityContext']['runAsUser']}:" in stages[device]
     assert str(settings.registry) in [mount["mountPath"] for mount in worker["volumeMounts"]]

@@ -13,7 +13,8 @@ spec:
       containers:
         - name: worker
           image: memetag:cuda
-          # Decoding and cutting out lines stay on the CPU, and have to keep the card fed.
+          # A core for the worker, and one for each of 6 model processes that keep the card fed.
+          # Each of those needs 4Gi of the limit, after 1Gi for heavy posts, and 4Gi on the card.
           resources:
-            requests: {cpu: "7", memory: 8Gi}
-            limits: {cpu: "7", memory: 12Gi, nvidia.com/gpu: 1}
+            requests: {cpu: "7", memory: 26Gi}
+            limits: {cpu: "7", memory: 26Gi, nvidia.com/gpu: 1}
