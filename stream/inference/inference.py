@@ -14,7 +14,7 @@ import logging
 import math
 from collections.abc import Awaitable, Callable, Coroutine
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from memetag.models.budget import HEAVY_MEMORY
 from memetag.models.captions import Caption
@@ -193,7 +193,8 @@ class Inference:
         answer = self._process.assess(bundle, jobs)
         timeout = asyncio.create_task(clock(seconds))
         try:
-            await asyncio.wait([answer, timeout], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [answer, timeout]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if not answer.done():
                 timeout.result()
                 raise ModelFailure("model_timeout", f"no answer in {seconds:g} s")
