@@ -48,6 +48,7 @@ class MemeTagDetector(PairDetector):
         shapes = {"tag_vectors": (len(options.tags), options.width), "tag_centre": (options.width,)}
         for i, classes in enumerate(options.tasks.values()):
             shapes[f"heads.{i}.weight"] = len(classes), options.shared_width
+        self._least_near = np.array([rule.least for rule in options.tag_rules or ()])
         super().__init__(spec, files, runtime, partial(memetag, tasks=len(options.tasks)), shapes)
 
     def findings(self, pairs: list[Pair]) -> list[Finding]:
@@ -63,10 +64,11 @@ class MemeTagDetector(PairDetector):
 
     def _tags(self, near: Array, words: str) -> tuple[str, ...]:
         tags, rules = self.options.tags, self.options.tag_rules
-        nearest = np.argsort(-near)[:_CANDIDATE_TAGS].tolist()
+        nearest = np.argsort(-near)[:_CANDIDATE_TAGS]
         if rules is None:
             return tuple(tags[i] for i in nearest[:MOST_TAGS])
-        return shown(((tags[i], rules[i], float(near[i])) for i in nearest), words)
+        possible = nearest[near[nearest] >= self._least_near[nearest]].tolist()
+        return shown(((tags[i], rules[i], float(near[i])) for i in possible), words)
 
 
 def _keep_all(x: Tensor, rate: float) -> Tensor:

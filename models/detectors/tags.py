@@ -1,5 +1,6 @@
 """Which of MemeTAG's keywords a verdict shows."""
 
+import math
 import re
 from collections.abc import Iterable, Iterator
 from functools import cache
@@ -17,6 +18,11 @@ class TagRule(Frozen):
     unsaid: float | None  # None for names, and for all that could be a guess at who someone is
     said: float | None  # if the picture's words include the tag
     synonyms: int = 0  # tags that mean the same share this number
+
+    @property
+    def least(self) -> float:
+        """A tag that is less near is not shown, whatever the words are."""
+        return min((x for x in (self.unsaid, self.said) if x is not None), default=math.inf)
 
 
 def shown(candidates: Iterable[tuple[str, TagRule, float]], text: str) -> tuple[str, ...]:

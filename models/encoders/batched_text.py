@@ -26,8 +26,8 @@ _TOKENS_IN_A_BATCH = 4096
 _FAITHFUL = 0.98  # the cosine between the rebuilt layers' vector and the file's
 
 
-def batched_layers(layers: bytes, window: int, example: Array, runtime: Runtime) -> Network:
-    """`example` is a text's embeddings. Layers that are not laid out as BERT's stay on the CPU."""
+def batched_layers(layers: bytes, window: int, example: Array, runtime: Runtime) -> Network | None:
+    """`example` is a text's embeddings. None if the layers are not laid out as BERT's are."""
     plain, width = CpuNetwork(layers), example.shape[1]
     try:
         bert = _Bert(_Graph(layers), window, width).requires_grad_(False)
@@ -37,11 +37,11 @@ def batched_layers(layers: bytes, window: int, example: Array, runtime: Runtime)
         cosine = torch.zeros(())
     if not cosine >= _FAITHFUL:
         log.warning("The text model stays on the CPU: its layers are not laid out as BERT's are.")
-        return plain
+        return None
     lengths = (math.ceil(window / share) for share in (1, 2, 4))
     shapes: dict[Shape, int] = {(n, width): max(1, _TOKENS_IN_A_BATCH // n) for n in lengths}
     bert.to(runtime.device, precision(runtime))
-    return BatchedNetwork(bert, runtime, shapes, torch.float32)
+    return BatchedNetwork(bert, runtime, shapes, torch.float16)  # as the table of embeddings is
 
 
 class _Graph:

@@ -64,20 +64,21 @@ class TextModel:
         tokenizer, unigram = load_tokenizer(folder / TOKENIZER, spec.tokenizer_sha256, runtime)
         passages = Passages(tokenizer, spec.window, unigram)
         form = [base, hashlib.sha256(layers).hexdigest(), spec.window, _PASSAGES]
+        batched = None
         if runtime.batched:
             from memetag.models.encoders.batched_text import batched_layers
 
             example = np.array(table[passages.windows(_SENTENCE)[0].ids], np.float32)
-            network = batched_layers(layers, spec.window, example, runtime)
+            batched = batched_layers(layers, spec.window, example, runtime)
             form.append(runtime.device)
-        else:
-            network = CpuNetwork(layers)
+        network = batched or CpuNetwork(layers)
+        dtype = table.dtype if batched else np.float32
 
         def encoder(cut: Callable[[str], list[Passage]]) -> TextEncoder:
             return TextEncoder(
                 fingerprint=fingerprint(cut.__name__, *form),
                 tokenise=lambda text: [passage.ids for passage in cut(text)],
-                network=lambda texts: network([np.array(table[ids], np.float32) for ids in texts]),
+                network=lambda texts: network([np.asarray(table[ids], dtype) for ids in texts]),
                 seconds_for_each_token=_SECONDS_FOR_EACH_TOKEN,
             )
 

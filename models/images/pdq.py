@@ -1,6 +1,7 @@
 """Meta's PDQ hash. Its own code needs a compiler and is far slower; the tests compare them."""
 
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import cv2
@@ -42,7 +43,8 @@ def pdq_of(picture: Picture, stored: Iterable[Pdq] = ()) -> Pdq:
     luma = cv2.cvtColor(picture, cv2.COLOR_RGB2GRAY)
     cells = _blurred_rows(_blurred_rows(luma).T).T
 
-    steps = sum(int((np.abs(np.diff(cells, axis=a)) * 100 // 255).sum()) for a in (0, 1))
+    differences = np.concatenate([cells[1:] - cells[:-1], cells.T[1:] - cells.T[:-1]])
+    steps = int(((np.abs(differences) * 100).astype(np.int32) // 255).sum())
     spectrum = (_COSINES @ cells @ _COSINES.T).ravel()
     bits = spectrum > np.median(spectrum)
     return Pdq(
@@ -54,10 +56,16 @@ def pdq_of(picture: Picture, stored: Iterable[Pdq] = ()) -> Pdq:
 
 def _blurred_rows(values: NDArray[Any]) -> NDArray[np.float32]:
     """PDQ's 64 rows, after its two box filters down the columns. No other row is computed."""
-    window = -(-len(values) // (2 * _CELLS))
+    rows, weights, window = _filter(len(values))
+    return np.asarray(weights @ values[rows].astype(np.float32) / window**2)
+
+
+@cache  # no side is over `_LONGEST`
+def _filter(length: int) -> tuple[NDArray[np.int16], NDArray[np.float32], int]:
+    """The rows that go into each of the 64, their weights, and the width of one box."""
+    window = -(-length // (2 * _CELLS))
     offsets = np.arange(2 * window - 1)
     weights = np.minimum(offsets + 1, offsets[::-1] + 1).astype(np.float32)
-    rows = (_CENTRES * len(values)).astype(int)[:, None] + offsets - (window - 1) // 2 * 2
-    last = len(values) - 1
-    reflected = last - abs(last - abs(rows))
-    return np.asarray(weights @ values[reflected].astype(np.float32) / window**2)
+    rows = (_CENTRES * length).astype(int)[:, None] + offsets - (window - 1) // 2 * 2
+    last = length - 1
+    return (last - abs(last - abs(rows))).astype(np.int16), weights, window

@@ -101,7 +101,7 @@ def test_layers_of_another_kind_stay_on_the_cpu(batched, caplog):
         """
     ).SerializeToString()
     text = np.eye(4, dtype=np.float32)
-    assert batched_layers(layers, 8, text, batched)([text])[0].tolist() == [0.25] * 4
+    assert batched_layers(layers, 8, text, batched) is None
     assert "stays on the CPU" in caplog.text
 
 
