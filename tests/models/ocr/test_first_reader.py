@@ -16,6 +16,7 @@ LINE = "we all went down to the {} and then we came home again"
 
 
 def strip(text):
+    text = text.replace(" ", "  ")  # the font's own spaces are narrow
     font = ImageFont.load_default(24)
     image = Image.new("RGB", (round(font.getlength(text)) + 16, 32), "white")
     ImageDraw.Draw(image).text((8, 16), text, "black", font, "lm")
@@ -44,11 +45,9 @@ def read(networks, own, pixels):
     return spell(steps, networks.symbols)[0], sum(given) / pixels.shape[1]
 
 
-def test_few_plain_words_need_a_second_reading(networks, own):
+def test_plain_words_need_no_second_reading(networks, own):
     text = LINE.format("river")
-    words, share = read(networks, own, strip(text))
-    assert words == text
-    assert share < 0.2
+    assert read(networks, own, strip(text)) == (text, 0)
 
 
 @pytest.mark.parametrize("word", [0, 6, 12], ids=["first", "middle", "last"])
