@@ -122,9 +122,10 @@ def _reading(settings: KafkaSettings) -> dict[str, Any]:
 
 def new_producer(settings: KafkaSettings) -> AIOKafkaProducer:
     # Not idempotent: aiokafka spends a sequence number on a record that the broker refuses as too
-    # large, and the broker then refuses all that follow it.
+    # large, and the broker then refuses all that follow it. Batches are small, since a topic's
+    # size limit applies to a whole batch.
     return AIOKafkaProducer(
-        **_options(settings), acks="all", max_batch_size=2**18, max_request_size=MAX_MESSAGE_BYTES
+        **_options(settings), acks="all", max_batch_size=2**16, max_request_size=MAX_MESSAGE_BYTES
     )
 
 
