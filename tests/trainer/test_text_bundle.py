@@ -59,7 +59,7 @@ def stand_in_clip(name, runtime):
         network=lambda texts: [words(ids) for ids in texts],
         seconds_for_each_token=0,
     )
-    return Clip(name=name, picture=picture, text=text)
+    return Clip(name=name, picture=picture, _text=lambda: text)
 
 
 def tiny_bert():
