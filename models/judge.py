@@ -18,6 +18,7 @@ from memetag.models.policy import Decision, Policy
 from memetag.models.post import Content, Envelope
 from memetag.models.settings import ModelSettings
 from memetag.models.verdict import (
+    BANK_REASONS,
     BLOCK_HELD,
     FLAGGED,
     Error,
@@ -27,8 +28,6 @@ from memetag.models.verdict import (
     SecondOpinion,
     Verdict,
 )
-
-BANK_REASONS = {"allow": "bank_allow", "review": "bank_near_match", "block": "bank_block"}
 
 # So a part that failed never hides a harmful one, and never lets its post be allowed.
 _SEVERITY: dict[Decision, int] = {"skip": 0, "allow": 1, "error": 2, "review": 3, "block": 4}

@@ -11,6 +11,7 @@ from memetag.models.post import Source, Timestamp
 
 FLAGGED: frozenset[Decision] = frozenset({"review", "block", "error"})
 BLOCK_HELD = "block_rate"
+BANK_REASONS = {"allow": "bank_allow", "review": "bank_near_match", "block": "bank_block"}
 
 
 class Scores(BaseModel):

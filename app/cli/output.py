@@ -10,7 +10,7 @@ from typing import Self
 from rich.console import Console
 
 from memetag.models.policy import SECOND_OPINION
-from memetag.models.verdict import Verdict
+from memetag.models.verdict import BANK_REASONS, Verdict
 
 stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
@@ -79,6 +79,8 @@ def _row(verdict: Verdict) -> str:
         text = text[: _EXCERPT - 3] + "..."
     if worst:
         text = f"({worst.score}{_place(verdict, worst.part)}) {text}"
+    if by_bank := [reason for reason in verdict.reasons if reason in BANK_REASONS.values()]:
+        text = f"({', '.join(by_bank)}) {text}"
     if verdict.second_opinion and verdict.second_opinion.status != "answered":
         text = f"(no second opinion: {verdict.second_opinion.status}) {text}"
     if verdict.error:

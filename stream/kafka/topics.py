@@ -42,7 +42,8 @@ class Topic:
             if "compact" in self.cleanup:
                 parts.append("compacted")
             if self.retention is not None:
-                parts.append(f"kept {self.retention / timedelta(days=1):g} days")
+                days = self.retention / timedelta(days=1)
+                parts.append("kept 1 day" if days == 1 else f"kept {days:g} days")
             elif "compact" not in self.cleanup:
                 parts.append("kept for ever")
         return ", ".join(parts)

@@ -53,3 +53,12 @@ def test_the_table_shows_the_language_and_the_worst_sentence(printed):
 def test_a_csv_has_the_language_and_the_evidence(printed, with_text, evidence):
     [row] = csv.DictReader(io.StringIO(printed(Format.csv, with_text=with_text)))
     assert (row["language"], row["evidence"]) == ("fr", evidence)
+
+
+def test_the_table_says_when_the_bank_decided(capsys):
+    verdict = Judge(model="m", policy=Policy(review={}, block={})).verdict(
+        Envelope(id="1"), None, Assessment(text="hello")
+    )
+    blocked = verdict.model_copy(update={"decision": "block", "reasons": ["bank_block"]})
+    VerdictWriter(Format.table).write(blocked)
+    assert capsys.readouterr().out.endswith(" (bank_block) hello\n")
