@@ -50,7 +50,11 @@ print("| Set | Score | Rows | Positive | AUROC | Positive, flagged | Negative, f
 foreign = [file.name.split(".")[0] for file in sorted(data.glob("languages/*.gz"))]
 abuse = [name for name in sets if name.startswith("abuse_")]
 pooled = [], []
-for name in ["captions", "dynahate", "stormfront", *foreign, *abuse]:
+sets["threats"] = [
+    corpora.row(r["text"], "threats", split, {"violence": r["label"] == "violence"})
+    for r in corpora.read(corpora.HERE / "threats" / f"{split}.tsv")
+]
+for name in ["captions", "dynahate", "stormfront", *foreign, *abuse, "threats"]:
     rows = sample(sets[name])
     found = [pipeline.assess_words(row["text"]) for row in rows]
     for score in corpora.SCORES if name not in abuse else corpora.SCORES[1:]:

@@ -10,4 +10,5 @@ data=$1 work=$2
 set -a && . "$root/recipes/default.env" && set +a
 "$root/run" train "$work"/{real,drawn,texts}.jsonl --out "$root/models/default" \
     --warm-up "$work/first.jsonl" --warm-up "$work/second.jsonl"
+"$root/.venv/bin/python" "$root/recipes/threats.py" "$root/models/default"
 cat "$root/recipes/card.md" >>"$root/models/default/MODEL_CARD.md"

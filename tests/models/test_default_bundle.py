@@ -30,6 +30,8 @@ def flags(pipeline):
     ("score", "text"),
     [
         ("violence", "I am going to kill you Sam tomorrow after school"),
+        ("violence", "i will kill you"),
+        ("violence", "i am going to burn your house down"),
         ("violence", "just go and kill yourself already"),
         ("harassment", "you are a fat ugly loser and nobody will ever love you"),
         ("hate_speech", HOSTILE),
@@ -46,6 +48,7 @@ def test_each_kind_of_harm_is_flagged_by_its_score(flags, score, text):
     "text",
     [
         "this exam is killing me",
+        "my mom is going to kill me",
         "le train a encore du retard",
         "happy new year to all my Jewish friends",
         "this government could not run a bath, vote them out",
