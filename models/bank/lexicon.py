@@ -17,9 +17,10 @@ _RAREST_BY_LENGTH = {1: 6.5, 2: 5.0, 3: 3.3, 4: 3.0, 5: 2.7, 6: 2.4}  # most sho
 _RAREST_IN_A_RUN = 4.5
 _LONGEST_RUN = 60
 _BANDS = 1024  # at most. Each is 0.01 Zipf rarer than the one before, from 9 down.
-_PUNCTUATION = regex.compile(r"(?<=\p{L})[-.,:;!?/]+(?=\p{L})")
+_PUNCTUATION = regex.compile(r"(?<=\p{L})[-.,:;!?/]+(?=\p{L})|%")
 _UNREAD = regex.compile(r"[^\p{L}\p{M}\p{N}\p{Extended_Pictographic}\s]+|[\u0300-\u036f\ufe0f©®★]")
 _AMONG_LETTERS = regex.compile(r"(?<=\p{L})[01]+|[01]+(?=\p{L})|\b1\b")
+_NUMBER = regex.compile(r"\b\d[\do]*+\b")
 _AS_LETTERS = str.maketrans("01", "oi")
 
 
@@ -27,6 +28,7 @@ def folded(text: str) -> str:
     """Without case, accents and punctuation. OCR cannot tell I from l and 1, or O from 0."""
     plain = _PUNCTUATION.sub(" ", normalize("NFKD", text).casefold())
     plain = _UNREAD.sub("", plain).replace("l", "i")
+    plain = _NUMBER.sub(lambda number: number[0].replace("o", "0"), plain)
     return str(_AMONG_LETTERS.sub(lambda digits: digits[0].translate(_AS_LETTERS), plain))
 
 

@@ -19,7 +19,7 @@ PIECES = 16  # the keys of a hash, and of a caption
 _MIRROR = int("55" * 32, 16)
 _RELATED_HASH = 80  # bits, as after a crop or a turn. Unrelated pictures are 100 to 150 apart.
 _SAME_PICTURE = 0.76  # the embeddings' cosine, where the words are the same too
-_SAME_PICTURE_UNDER_LONG_WORDS = 0.65  # CLIP makes less of these than of a few large ones
+_SAME_PICTURE_UNDER_LONG_WORDS = 0.73  # CLIP makes less of these than of a few large ones
 _SAME_PICTURE_IF_RELATED = 0.5
 _SAME_PICTURE_ALONE = 0.88  # where the words are too few to say much
 _DISTINCTIVE = 20  # bytes of distinct words: "happy birthday" is on many pictures
@@ -41,8 +41,11 @@ class Signature(BaseModel, frozen=True):
         return cls(pdq=matchable(seen.pdq), words=seen.text, typed=typed, embedding=seen.embedding)
 
 
-def compare(judged: Signature, posted: Signature) -> Likeness:
-    """A decision on `judged` holds for a `copy`. For a `near` post, a person must look."""
+def compare(judged: Signature, posted: Signature, *, leeway: float = 0) -> Likeness:
+    """A decision on `judged` holds for a `copy`. For a `near` post, a person must look.
+
+    `leeway` lowers the cosine that a copy's embedding needs.
+    """
     if not all(each.pdq or each.embedding for each in (judged, posted)):
         return "different"  # nothing is known of a picture, or there is none
     words = agreement(judged.words or "", posted.words or "")
@@ -62,7 +65,7 @@ def compare(judged: Signature, posted: Signature) -> Likeness:
         enough = _SAME_PICTURE_IF_RELATED
     else:
         enough = _SAME_PICTURE if letters < _LONG else _SAME_PICTURE_UNDER_LONG_WORDS
-    if same_hash or alike >= enough:
+    if same_hash or alike >= enough - leeway:
         return "copy" if words == "same" else "near"
     return "near" if distinctive or (words != "partial" and alike >= _SAME_PICTURE) else "different"
 

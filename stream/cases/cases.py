@@ -25,6 +25,7 @@ _MEMBER = "memetag:case:1:"  # and the image's sha256, by which `forget` finds i
 _LOOKUP = "memetag:case-lookup:1:"
 _UNDER_A_KEY = 4  # the latest images that have it
 _COMPARED = 16
+_LEEWAY = 0.05  # a case blocks nothing, so its pictures may be less alike than a block's copies
 
 
 class _Member(BaseModel):
@@ -113,7 +114,7 @@ def _one_meme(member: Signature, posted: Signature) -> bool:
     # Both ways round, or a template's fixed line would join all of its captions.
     words = {agreement(member.words, posted.words), agreement(posted.words, member.words)}
     well_read = posted.model_copy(update={"words": member.words})
-    return words <= {"same", "similar"} and compare(member, well_read) == "copy"
+    return words <= {"same", "similar"} and compare(member, well_read, leeway=_LEEWAY) == "copy"
 
 
 def _lookups(signature: Signature) -> list[str]:

@@ -53,6 +53,15 @@ def test_a_few_words_on_another_picture_are_another_meme(words):
     assert compare(signed(words, HASH), signed(words)) == "copy"
 
 
+def at(angle):
+    return packed(np.int8([127 * np.cos(angle), 127 * np.sin(angle)] * (WIDTH // 2)).tobytes())
+
+
+def test_leeway_admits_a_picture_that_is_a_little_less_alike():
+    judged, posted = signed(WORDS, HASH, at(0)), signed(WORDS, FAR, at(np.arccos(0.73)))
+    assert [compare(judged, posted, leeway=x) for x in (0, 0.05)] == ["near", "copy"]
+
+
 @pytest.mark.parametrize(
     ("words", "pdq", "cosine", "expected"),
     [
@@ -60,13 +69,11 @@ def test_a_few_words_on_another_picture_are_another_meme(words):
         (WORDS, FAR, 0.8, "copy"),
         (WORDS, FAR, 0.7, "near"),
         (WORDS, TURNED, 0.6, "copy"),
-        (f"{WORDS}\nbecause they always water the garden while anybody travels", FAR, 0.7, "copy"),
+        (f"{WORDS}\nbecause they always water the garden while anybody travels", FAR, 0.74, "copy"),
+        (f"{WORDS}\nbecause they always water the garden while anybody travels", FAR, 0.7, "near"),
     ],
 )
 def test_the_less_else_agrees_the_nearer_the_embedding_must_be(words, pdq, cosine, expected):
-    def at(angle):
-        return packed(np.int8([127 * np.cos(angle), 127 * np.sin(angle)] * (WIDTH // 2)).tobytes())
-
     posted = signed(words, pdq, at(np.arccos(cosine)))
     assert compare(signed(words, HASH, at(0)), posted) == expected
 

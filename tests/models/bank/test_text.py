@@ -56,6 +56,12 @@ def test_a_negation_on_its_own_line_is_more_than_a_phrase():
     assert both_ways(CAPTION, f"{CAPTION}\n\nNEVER") == {"doubtful"}
 
 
+@pytest.mark.parametrize("read", ["10O% ON", "1OO% ON", "100%ON"])
+def test_a_number_may_be_read_with_a_letter_or_run_into_a_word(read):
+    words = "WE SAVED 100% ON OUR TAXES"
+    assert both_ways(words, words.replace("100% ON", read)) == {"same"}
+
+
 def test_a_lost_letter_of_a_short_word_is_a_slip():
     words = "if you need any help just email us and we will come"
     assert both_ways(words, words.replace(" us ", " s ")) == {"same"}
