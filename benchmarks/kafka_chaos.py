@@ -108,6 +108,8 @@ class Chaos:
             until(lambda: (self._watch(0.2) == posted and self._settled()) or self._early, 300)
 
         verdicts = self._rig.verdicts()
+        for found in (ambiguous := [*filter(_has_two_ids, verdicts.values())]):
+            print("Two verdict_ids:", json.dumps(found), file=sys.stderr)
         return Report(
             posts=posts,
             faults=dict(Counter(faults)),
@@ -122,11 +124,7 @@ class Chaos:
                 any(bool(v["error"]) != (id.isdecimal() and _is_corrupt(int(id))) for v in found)
                 for id, found in verdicts.items()
             ),
-            with_two_verdict_ids=sum(
-                len({(_decisions(v), v["verdict_id"]) for v in found})
-                != len(set(map(_decisions, found)))
-                for found in verdicts.values()
-            ),
+            with_two_verdict_ids=len(ambiguous),
             committed_early=len(self._early),
         )
 
@@ -165,8 +163,10 @@ class Chaos:
 
     def _staff(self) -> list[Worker]:
         """Keep two workers running, as an orchestrator would."""
-        self._exits += sum(worker.process.status is not None for worker in self._workers)
-        self._workers = [worker for worker in self._workers if worker.process.status is None]
+        for worker in [each for each in self._workers if each.process.status is not None]:
+            print("A worker exited:", *worker.log.splitlines()[-1:], file=sys.stderr)
+            self._workers.remove(worker)
+            self._exits += 1
         while len(self._workers) < 2:
             self._hire()
         return self._workers
@@ -262,6 +262,11 @@ def _signal(processes: list[psutil.Process], number: int) -> None:
 
 def _decisions(verdict: dict[str, Any]) -> tuple[str, ...]:
     return tuple(each["decision"] for each in (verdict, *verdict["parts"]))
+
+
+def _has_two_ids(found: list[dict[str, Any]]) -> bool:
+    ids = {(_decisions(verdict), verdict["verdict_id"]) for verdict in found}
+    return len(ids) != len(set(map(_decisions, found)))
 
 
 def _ports(worker: Worker) -> list[int]:
