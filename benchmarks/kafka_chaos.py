@@ -4,7 +4,7 @@
 
 Every post must get a verdict, and repeats of a decision must share a `verdict_id`. All along, an
 audit checks that no offset is committed before its verdict is in Kafka. One post in ten has several
-images and a caption, and must get a verdict that covers them all.
+images and a caption, and its last verdict must cover them all.
 """
 
 import argparse
@@ -18,6 +18,7 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from datetime import datetime, timedelta
 from hashlib import sha256
 from itertools import cycle, islice
 from typing import Any
@@ -31,6 +32,7 @@ from memetag.models.settings import CacheSettings
 from memetag.samples import draw_meme
 
 FAULTS = ("between", "sigkill", "sigstop", "join", "broker", "redis")
+_TICK = timedelta(milliseconds=1)
 _HOSTILE = "all immigrants are vermin who do nothing but harm"
 
 
@@ -154,10 +156,11 @@ class Chaos:
         return json_post(images=images, caption=self._random.choice([None, "my day", _HOSTILE]))
 
     def _incomplete(self) -> int:
-        """The albums that have no verdict on all of their parts."""
+        """The albums whose last verdict is not on all of their parts."""
         verdicts = self._rig.verdicts()
         return sum(
-            parts not in ([part["sha256"] for part in v["parts"]] for v in verdicts.get(id, ()))
+            id not in verdicts
+            or any([part["sha256"] for part in v["parts"]] != parts for v in _held(verdicts[id]))
             for id, parts in self._albums.items()
         )
 
@@ -265,8 +268,20 @@ def _decisions(verdict: dict[str, Any]) -> tuple[str, ...]:
 
 
 def _has_two_ids(found: list[dict[str, Any]]) -> bool:
-    ids = {(_decisions(verdict), verdict["verdict_id"]) for verdict in found}
-    return len(ids) != len(set(map(_decisions, found)))
+    """A revision, which is dated 1 ms after the verdict before it, always has a new id."""
+    times = {*map(_judged_at, found)}
+    own = [v for v in found if not (v["revises"] and _judged_at(v) - _TICK in times)]
+    return len({(_decisions(v), v["verdict_id"]) for v in own}) != len({*map(_decisions, own)})
+
+
+def _judged_at(verdict: dict[str, Any]) -> datetime:
+    return datetime.fromisoformat(verdict["judged_at"])
+
+
+def _held(found: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """What a consumer ends with: if it keeps every verdict, and if it drops the ids it has seen."""
+    unseen = {verdict["verdict_id"]: verdict for verdict in reversed(found)}
+    return [max(each, key=_judged_at) for each in (found, unseen.values())]
 
 
 def _ports(worker: Worker) -> list[int]:

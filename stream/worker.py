@@ -27,7 +27,13 @@ from memetag.stream.inference.bundles import Bundles
 from memetag.stream.inference.inference import Inference
 from memetag.stream.inference.shadow import Shadow
 from memetag.stream.kafka import clients
-from memetag.stream.kafka.clients import METADATA_MS, new_consumer, new_member, new_producer
+from memetag.stream.kafka.clients import (
+    METADATA_MS,
+    NoConnection,
+    new_consumer,
+    new_member,
+    new_producer,
+)
 from memetag.stream.kafka.consumer import Consumer, commit_start
 from memetag.stream.kafka.hooks import KafkaConsumer
 from memetag.stream.kafka.outbox import Outbox
@@ -90,7 +96,7 @@ async def _start(
     if settings.use_bank:
         await _prepare_bank(settings)
         if settings.revises:
-            await _prepare_window(settings)
+            await _create_optional(settings, [settings.window], "--revision-hours 0")
             replica.topic_id = await bank_id(settings)
         reader = new_consumer(
             settings, auto_offset_reset="earliest", metadata_max_age_ms=METADATA_MS
@@ -146,11 +152,7 @@ async def _prepare_topics(settings: WorkerSettings) -> None:
 
 async def _prepare_bank(settings: WorkerSettings) -> None:
     name = settings.bank_topic
-    try:
-        await _create(settings, [settings.feedback_topic, name])
-    except SetupError as error:
-        fix = "If it exists, grant access to it. --no-use-bank runs without it."
-        raise SetupError(f"{error} {fix}") from error
+    await _create_optional(settings, [settings.feedback_topic, name], "--no-use-bank")
     # A broker that creates topics when they are first named gives them its usual retention.
     bank = (await describe_topics(settings, [name])).get(name)
     if not bank or not bank.configs:
@@ -159,11 +161,13 @@ async def _prepare_bank(settings: WorkerSettings) -> None:
         raise SetupError(f"{name} would delete moderators' decisions: set cleanup.policy=compact.")
 
 
-async def _prepare_window(settings: WorkerSettings) -> None:
+async def _create_optional(settings: WorkerSettings, topics: list[str], opt_out: str) -> None:
     try:
-        await _create(settings, [settings.window])
+        await _create(settings, topics)
+    except NoConnection:
+        raise
     except SetupError as error:
-        fix = "If it exists, grant access to it. --revision-hours 0 runs without it."
+        fix = f"If it exists, grant access to it. {opt_out} runs without it."
         raise SetupError(f"{error} {fix}") from error
 
 

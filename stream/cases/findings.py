@@ -93,6 +93,10 @@ class Kept:
     def findings(self) -> Sequence[Finding]:
         return [*self.parts, self.caption] if self.caption else self.parts
 
+    @property
+    def fetched(self) -> int:
+        return sum(part.sha256 is not None for part in self.parts)
+
     def rematched(self, replica: LoggedReplica) -> "Kept":
         """`forget` is no decision: what it deleted keeps its match, and loses its words."""
 

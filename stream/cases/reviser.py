@@ -226,7 +226,8 @@ class Reviser:
 
     def _update(self, post: int, lines: Sequence[Kept], edited_at: float) -> _Update | None:
         # These differ if a link came, or a replay, while the verdict before it was being revised.
-        fullest = max(reversed(lines), key=lambda kept: kept.found_at)
+        # A record that is delivered again may lack a link that its first retry had.
+        fullest = max(reversed(lines), key=lambda kept: (kept.fetched, kept.found_at))
         last = max(reversed(lines), key=lambda kept: kept.standing.judged_at)
         kept = replace(fullest.rematched(self._replica), standing=last.standing)
         pairs = zip(last.findings, kept.findings, strict=False)

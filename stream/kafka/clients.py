@@ -49,6 +49,10 @@ def _access(settings: KafkaSettings) -> dict[str, Any]:
     }
 
 
+class NoConnection(SetupError):
+    """No broker would talk to us, so no topic is to blame."""
+
+
 class _NoToken(errors.KafkaConnectionError):  # type: ignore[misc]
     """To aiokafka, a connection that failed: it logs that, and tries again."""
 
@@ -210,7 +214,7 @@ async def _bootstrap(settings: KafkaSettings, topics: Sequence[str] = ()) -> Any
             raise SetupError(error.args[0]) from None
         except (OSError, errors.KafkaError) as error:
             problem = _diagnose(error, settings)
-    raise SetupError(f"Cannot connect to Kafka at {settings.brokers}: {problem}.")
+    raise NoConnection(f"Cannot connect to Kafka at {settings.brokers}: {problem}.")
 
 
 async def _greet(settings: KafkaSettings, host: str, port: int, topics: Sequence[str] = ()) -> Any:

@@ -8,6 +8,7 @@ import pytest
 
 from memetag.models.assessment import Assessment
 from memetag.models.bank.entry import Entry, Removal
+from memetag.models.errors import BadPost
 from memetag.models.judge import Judge
 from memetag.models.policy import Policy
 from memetag.models.post import Envelope, Source
@@ -20,6 +21,7 @@ from memetag.stream.wire.records import Record
 JUDGE = Judge(model="any", policy=Policy(review={"harmful": 0.5}, block={}))
 NOW = datetime.now(UTC).replace(microsecond=400)
 IMAGE = "ab" * 32
+PART = Finding.of(JUDGE.part(IMAGE, None, Assessment(text="words", scores={"harmful": 0.1})))
 BLOCK = Entry(sha256=IMAGE, decision="block", decided_at=NOW)
 WITHDRAWAL = Removal(removed=IMAGE, decided_at=NOW + timedelta(seconds=1))
 
@@ -29,14 +31,13 @@ def replica():
     return LoggedReplica(WorkerSettings(), None)
 
 
-def judged(offset=0, *, after_ms=0):
+def judged(offset=0, *, after_ms=0, more=()):
     at, source = (
         NOW + timedelta(milliseconds=after_ms),
         Source(topic="t", partition=0, offset=offset),
     )
-    part = Finding.of(JUDGE.part(IMAGE, None, Assessment(text="words", scores={"harmful": 0.1})))
     envelope = Envelope(id="post", source=source, posted_at=NOW - timedelta(seconds=9 - offset))
-    kept = Kept(envelope, [], [part], None, (), False, at, None)
+    kept = Kept(envelope, [], [PART, *more], None, (), False, at, None)
     id = kept.verdict(JUDGE).verdict_id
     return replace(kept, standing=Standing(id, id, at, False))
 
@@ -94,6 +95,18 @@ def test_a_verdict_that_consumers_drop_as_a_repeat_does_not_stand_for_a_withdraw
     assert (last.verdict.decision, last.verdict.revises) == ("allow", blocked.verdict.verdict_id)
     assert last.was_flagged and last.verdict.judged_at > again.standing.judged_at
     assert not update(replica, *lines, last.line.kept)
+
+
+def test_a_repeat_that_lacks_a_link_gives_way_to_the_verdict_that_had_it(replica):
+    """As when a worker is killed after the retry has been judged, but before its commit."""
+    failed = Finding.of(JUDGE.part(None, None, BadPost("url_unavailable", "No answer.")))
+    early, whole, again = (
+        judged(after_ms=ms, more=[link]) for ms, link in ((0, failed), (3000, PART), (9000, failed))
+    )
+    last = update(replica, early, whole, again)
+    assert [part.decision for part in last.verdict.parts] == ["allow", "allow"]
+    assert last.verdict.judged_at > again.standing.judged_at
+    assert not update(replica, early, whole, again, last.line.kept)
 
 
 def read(replica, *places):
