@@ -96,7 +96,7 @@ async def _start(
     if settings.use_bank:
         await _prepare_bank(settings)
         if settings.revises:
-            await _create_optional(settings, [settings.window], "--revision-hours 0")
+            await _prepare_window(settings)
             replica.topic_id = await bank_id(settings)
         reader = new_consumer(
             settings, auto_offset_reset="earliest", metadata_max_age_ms=METADATA_MS
@@ -159,6 +159,10 @@ async def _prepare_bank(settings: WorkerSettings) -> None:
         log.warning("Cannot check that %s deletes no decision: grant DescribeConfigs on it", name)
     elif bank.deletes:
         raise SetupError(f"{name} would delete moderators' decisions: set cleanup.policy=compact.")
+
+
+async def _prepare_window(settings: WorkerSettings) -> None:
+    await _create_optional(settings, [settings.window], "--revision-hours 0")
 
 
 async def _create_optional(settings: WorkerSettings, topics: list[str], opt_out: str) -> None:

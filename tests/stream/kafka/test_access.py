@@ -201,6 +201,13 @@ def test_a_worker_that_may_not_make_its_window_names_the_way_out(locked_down):
         asyncio.run(_prepare_window(settings))
 
 
+def test_a_refused_login_is_not_blamed_on_the_window(locked_down):
+    settings = WorkerSettings(**locked_down("describe") | {"kafka_password": "wrong"})
+    with pytest.raises(SetupError, match="Kafka") as refusal:
+        asyncio.run(_prepare_window(settings))
+    assert "--revision-hours" not in str(refusal.value)
+
+
 def test_a_bank_that_acls_hide_is_not_taken_for_absent(locked_down):
     settings = WorkerSettings(**locked_down("alter_configs"))
     with pytest.raises(SetupError, match="--no-use-bank"):
