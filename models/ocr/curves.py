@@ -29,7 +29,7 @@ _BAND = (32, 72)  # the least and the most to each side of a guess, in the detec
 _JOINED, _NEAR = 40, 8  # from one part to the next, and to a circle, in the same pixels
 _CLOSER, _CLOSE_SIDE = 2, 960  # of a closer search: its scale, and the most pixels on a side
 _THINNEST = 7  # pixels
-_A_FEW_WORDS = 10  # letters
+_A_FEW_WORDS = 9  # letters; a half circle whose inside the detector fills is judged to hold 10
 _READ = 0.85  # the confidence that a curved line needs
 _WELL_READ = 0.97
 

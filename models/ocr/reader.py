@@ -20,7 +20,7 @@ from memetag.models.ocr.stacks import Stack, is_latin_column, with_stacks
 from memetag.models.runtime.device import Runtime, fingerprint
 from memetag.models.runtime.network import Array
 
-_READING = 7  # raise it when any step from a post's bytes to its text changes what is read
+_READING = 8  # raise it when any step from a post's bytes to its text changes what is read
 
 _CLASSIFIER_WIDTH = 192
 _SECONDS_FOR_EACH_LINE = 1e-3  # in the recogniser however short it is, or in the classifier
