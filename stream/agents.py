@@ -6,7 +6,7 @@ Moderators' decisions come another way, so that they never wait behind posts: `b
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
@@ -23,7 +23,7 @@ from memetag.stream import metrics
 from memetag.stream.block_guard import BlockGuard
 from memetag.stream.cases.changes import LoggedReplica
 from memetag.stream.cases.publisher import Decided, Publisher
-from memetag.stream.inference.assessor import Assessor
+from memetag.stream.inference.assessor import Assessed, Assessor
 from memetag.stream.inference.batching import Slot
 from memetag.stream.kafka.consumer import App, Delivery
 from memetag.stream.kafka.ledger import Partition, Shares, Ticket
@@ -39,6 +39,7 @@ from memetag.stream.wire.records import History, Record
 _OPEN_RECORDS = 1024
 _SCHEMA_RETRY_SECONDS = 1
 _NOT_RETRIED = BadPost("url_unavailable", "The download failed; the post is too large to retry.")
+_FROM_SCORES = metrics.CACHE.labels("scores")
 
 log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")
@@ -95,6 +96,11 @@ class Posts:
         """One post, from its parsed record to its published verdict."""
         # Each part, and then the caption: download, Redis or the models (`Parts.examine`).
         examined = [await each for each in begun]
+        # Links that prove to be reposts go out together, as those in their records do.
+        alone = post.caption or post.record.history or self._opinions or ticket.ledger.closed
+        if not alone and (seen := self._reposts.parts(examined)):
+            return self._repost(post, ticket, seen, {})
+
         # Match each against the bank, and apply the policy to it.
         position = self.replica.position  # a later decision will revise it
         parts, caption = await self._judge(post, ticket, examined)
@@ -146,7 +152,8 @@ class Posts:
             for post, images, ticket in posts:
                 if ledger.closed:
                     return
-                if parts := self._reposts.parts(images, stored):
+                if parts := self._reposts.parts([_stored(image, stored) for image in images]):
+                    _FROM_SCORES.inc(len(parts))
                     self._repost(post, ticket, parts, known)
                 else:
                     await self._begin(post, ticket)
@@ -200,7 +207,6 @@ class Posts:
                 await awaited
         finally:
             reposts = self._leaving.pop(awaited)
-        metrics.CACHE.labels("scores").inc(sum(len(each.parts) for each in reposts))
         await self.publisher.publish([*map(self._reposts.decided, reposts)])
         for each in reposts:
             each.ticket.ledger.finish(each.ticket)
@@ -286,6 +292,11 @@ def _inline(post: ParsedPost) -> list[Content]:
     """The parts of a post that has only images, and all of them in its record."""
     images = [part for part in post.parts if isinstance(part, Content)]
     return images if len(images) == len(post.parts) and not post.caption else []
+
+
+def _stored(image: Content, stored: Mapping[str, Assessed]) -> Examined | None:
+    known = stored.get(image.key)
+    return Examined(known, image.sha256, image.overlay_text) if known else None
 
 
 def _with_links(post: ParsedPost, examined: Sequence[Examined]) -> History | None:

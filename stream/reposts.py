@@ -1,18 +1,17 @@
 """Posts whose images all have stored scores. What they have in common is worked out once."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from memetag.models.errors import BadPost
 from memetag.models.judge import Combined, Judged
 from memetag.models.opinion.opinions import Opinion, with_opinions
-from memetag.models.post import Content
 from memetag.stream.bank.replica import Replica
 from memetag.stream.cases.publisher import Decided
-from memetag.stream.inference.assessor import Assessed
 from memetag.stream.inference.inference import Inference
 from memetag.stream.kafka.ledger import Ticket
-from memetag.stream.parts import judged_part
+from memetag.stream.parts import Examined, judged_part
 from memetag.stream.second_opinion import Answers
 from memetag.stream.wire.parser import ParsedPost
 
@@ -32,27 +31,28 @@ class Reposts:
         self, inference: Inference, replica: Replica, holds: Callable[[bool], bool]
     ) -> None:
         self._inference, self._replica, self._holds = inference, replica, holds
-        self._parts: dict[str, Judged] = {}  # by content
+        self._parts: dict[tuple[str, str | None], Judged] = {}  # by sha256 and overlay
         self._bank_version = replica.bank.version
         self._combined = lru_cache(_REMEMBERED)(_combined)
 
-    def parts(
-        self, images: Sequence[Content], stored: Mapping[str, Assessed]
-    ) -> tuple[Judged, ...]:
+    def parts(self, images: Sequence[Examined | None]) -> tuple[Judged, ...]:
         """Empty if an image needs the models, or has something to add to the bank."""
         bank, bundle, parts = self._replica.bank, self._inference.current, []
         if bank.version != self._bank_version or len(self._parts) > _REMEMBERED:
             self._parts, self._bank_version = {}, bank.version
             self._combined.cache_clear()
         for image in images:
-            known, part = stored.get(image.key), self._parts.get(image.key)
-            if not known or known.bundle is not bundle:
+            if not (image and image.sha256):
                 return ()
+            known, key = image.assessed, (image.sha256, image.overlay_text)
+            if not known.cached or known.bundle is not bundle or isinstance(known.result, BadPost):
+                return ()
+            part = self._parts.get(key)
             if not (part and part.result is known.result and part.judge is bundle.judge):
                 if self._replica.completions(image.sha256, known.result):
                     return ()
                 part = judged_part(known, image.sha256, image.overlay_text, bank)
-                self._parts[image.key] = part
+                self._parts[key] = part
             parts.append(part)
         return tuple(parts)
 

@@ -88,6 +88,23 @@ async def test_copies_and_reposts_cost_the_models_nothing(image, tries):
 
 
 @in_a_loop
+async def test_links_that_are_reposts_get_the_first_verdict_and_meet_the_bank(answers):
+    answers += [b"harm"] * 13
+    overlaid = json_post(image_url="http://cdn.invalid/a", overlay_text="fine")
+    own = dict.fromkeys(["id", "source", "verdict_id", "judged_at", "posted_at", "cached"])
+    reposts = rise("memetag_cache_lookups_total", result="scores")
+    async with running(url_hosts="cdn.invalid") as worker:
+        first = [*await worker.judge(LINK), *await worker.judge(overlaid)]
+        again = await worker.judge(LINK, overlaid)
+        assert [verdict | own for verdict in again] == [verdict | own for verdict in first]
+        assert [verdict["cached"] for verdict in first + again] == [False, False, True, True]
+        assert (reposts(), worker.ledger.uncommitted) == (2, {POSTS: 4})
+        for ruling, decision in [("block", "block"), ("allow", "allow"), ("withdraw", "review")]:
+            await worker.decide(sha256=first[0]["sha256"], decision=ruling)
+            assert decisions(await worker.judge(LINK, LINK, LINK)) == [decision] * 3
+
+
+@in_a_loop
 async def test_heavy_posts_and_their_copies_give_up_their_slots(tmp_path):
     jobs = rise("memetag_batch_size_sum")
     async with running() as worker:
