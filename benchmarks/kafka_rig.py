@@ -164,6 +164,7 @@ class Rig:
         ]
         for future in self.admin.create_topics(new).values():
             future.result()
+        self._undelivered: list[object] = []
         self.producer = self.new_producer()
         self._reader = Consumer(
             {
@@ -213,8 +214,12 @@ class Rig:
         return self.workers[-1]
 
     def post(self, key: str | bytes | None, value: bytes | None, **options: Any) -> None:
-        self.producer.produce(self.topics["posts"], value, key, **options)
+        self.producer.produce(self.topics["posts"], value, key, on_delivery=self._sent, **options)
         self.producer.poll(0)
+
+    def _sent(self, error: object, _: Message) -> None:
+        if error:
+            self._undelivered.append(error)
 
     def feedback(self, **fields: Any) -> None:
         self.producer.produce(self.topics["feedback"], json_post(**fields))
@@ -222,6 +227,7 @@ class Rig:
 
     def flush(self) -> None:
         assert self.producer.flush(PATIENCE) == 0
+        assert not self._undelivered, f"The broker did not take some posts: {self._undelivered}"
 
     def records(self, role: str) -> list[Message]:
         """All that has been read from a topic so far."""
