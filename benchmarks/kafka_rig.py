@@ -162,8 +162,7 @@ class Rig:
             )
             for role, name in self.topics.items()
         ]
-        for future in self.admin.create_topics(new).values():
-            future.result()
+        self._create(new)
         self._undelivered: list[object] = []
         self.producer = self.new_producer()
         self._reader = Consumer(
@@ -295,10 +294,15 @@ class Rig:
 
     def create_topic(self, role: str, partitions: int = 1) -> None:
         """After `delete_topic`. Our producer is replaced, since it remembers the old one."""
-        name = self.topics[role]
-        self.admin.create_topics([NewTopic(name, partitions)])[name].result()
-        until(lambda: self.exists(role))
+        self._create([NewTopic(self.topics[role], partitions)])
         self.producer = self.new_producer()
+
+    def _create(self, new: list[NewTopic]) -> None:
+        """The broker hears of a topic a moment after the controller has made it."""
+        created = self.admin.create_topics(new)
+        for future in created.values():
+            future.result()
+        until(lambda: created.keys() <= self.admin.list_topics(timeout=30).topics.keys())
 
     def committed(self) -> dict[int, int]:
         asked = [TopicPartition(self.topics["posts"], n) for n in range(self.partitions)]
